@@ -1,0 +1,455 @@
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include "pipeline.h"
+
+#include "checksum.h"
+#include "ring.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+struct transfer {
+    struct sw_request request; /* first, so that a request is also its transfer */
+    struct chunk *chunk;
+    uint32_t drive;
+};
+
+struct chunk {
+    struct sw_job *job;
+    uint64_t first, end;
+    char *memory[SW_MAX_OPERANDS];
+    struct transfer transfers[SW_MAX_OPERANDS];
+    unsigned outstanding;
+    struct chunk *next;
+};
+
+/* Requests are gathered under the lock and submitted after it is released. */
+struct batch {
+    struct sw_request *head, *tail;
+};
+
+struct job_list {
+    struct sw_job *head, *tail;
+};
+
+struct sw_pipeline {
+    struct sw_settings settings;
+    struct sw_ring *ring;
+    pthread_t *workers;
+    unsigned worker_count;
+    struct chunk *chunks;
+
+    pthread_mutex_t lock; /* guards the rest, and the jobs' private and failure fields */
+    pthread_cond_t work, progress;
+    struct sw_counters counters;
+    /* Two queues, so that jobs waiting for staging buffers hold up no others. */
+    struct job_list waiting[2], finished;
+    struct chunk *spare_chunks, *ready_head, *ready_tail;
+    char **spare_slots;
+    unsigned spare_slot_count, active_chunks, requests_out;
+    uint64_t busy_since;
+    bool stopping;
+};
+
+static uint64_t now_ns(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
+static void push_job(struct job_list *list, struct sw_job *job, bool at_front) {
+    struct sw_job **link = at_front || !list->head ? &list->head : &list->tail->next;
+    job->next = *link;
+    *link = job;
+    if (!job->next)
+        list->tail = job;
+}
+
+static bool remove_job(struct job_list *list, struct sw_job *job) {
+    struct sw_job **link = &list->head, *before = NULL;
+    for (; *link && *link != job; link = &before->next)
+        before = *link;
+    if (!*link)
+        return false;
+    *link = job->next;
+    if (list->tail == job)
+        list->tail = before;
+    return true;
+}
+
+static struct job_list *queue_of(struct sw_pipeline *pipeline, const struct sw_job *job) {
+    return &pipeline->waiting[job->staged_operands > 0];
+}
+
+/* Where byte `at` of an operand lies on disk. */
+static uint64_t locate(const struct sw_settings *settings, const struct sw_operand *operand,
+                       uint64_t at, uint32_t *drive) {
+    uint64_t place = ((const uint64_t *)operand->places)[at / settings->shard_size];
+    *drive = (uint32_t)(place >> SW_DRIVE_SHIFT);
+    return (place & ((1ull << SW_DRIVE_SHIFT) - 1)) + at % settings->shard_size;
+}
+
+static void fail(struct sw_pipeline *pipeline, struct sw_job *job, int error, unsigned operand,
+                 uint64_t at, bool writing) {
+    if (job->error)
+        return;
+    job->error = error;
+    job->failed_operand = operand;
+    job->failed_writing = writing;
+    job->failed_offset =
+        locate(&pipeline->settings, &job->operands[operand], at, &job->failed_drive);
+    remove_job(queue_of(pipeline, job), job);
+    job->cursor = job->end;
+}
+
+static void finish_job(struct sw_pipeline *pipeline, struct sw_job *job) {
+    push_job(&pipeline->finished, job, false);
+    pipeline->counters.events++;
+    pthread_cond_broadcast(&pipeline->progress);
+}
+
+static void retire(struct sw_pipeline *pipeline, struct chunk *chunk) {
+    struct sw_job *job = chunk->job;
+    for (unsigned i = 0; i < job->operand_count; i++)
+        if (!job->operands[i].memory)
+            pipeline->spare_slots[pipeline->spare_slot_count++] = chunk->memory[i];
+    chunk->next = pipeline->spare_chunks;
+    pipeline->spare_chunks = chunk;
+    if (--pipeline->active_chunks == 0 && pipeline->stopping)
+        pthread_cond_broadcast(&pipeline->work);
+    if (--job->active_chunks == 0 && job->cursor == job->end)
+        finish_job(pipeline, job);
+}
+
+static bool ever_written(const struct sw_operand *operand, uint64_t from, uint64_t to,
+                         uint32_t page_size) {
+    for (uint64_t page = from / page_size; page * page_size < to; page++)
+        if (((const uint32_t *)operand->sums)[page])
+            return true;
+    return false;
+}
+
+/* Adds the chunk's reads or writes to the batch, and says whether there are any. */
+static bool request(struct sw_pipeline *pipeline, struct chunk *chunk, uint32_t stage,
+                    struct batch *batch) {
+    const struct sw_settings *settings = &pipeline->settings;
+    const struct sw_job *job = chunk->job;
+    for (unsigned i = 0; i < job->operand_count; i++) {
+        const struct sw_operand *operand = &job->operands[i];
+        uint64_t from = chunk->first * operand->width, to = chunk->end * operand->width;
+        if (!(operand->flags & stage) ||
+            (stage == SW_READ && !ever_written(operand, from, to, settings->page_size)))
+            continue;
+        struct transfer *transfer = &chunk->transfers[i];
+        uint64_t offset = locate(settings, operand, from, &transfer->drive);
+        transfer->chunk = chunk;
+        transfer->request = (struct sw_request){
+            .fd = settings->fds[transfer->drive],
+            .write = stage == SW_WRITE,
+            .urgent = job->urgent,
+            .buffer = chunk->memory[i],
+            .offset = offset,
+            .length = (to - from + settings->alignment - 1) & ~(uint64_t)(settings->alignment - 1),
+        };
+        *(batch->head ? &batch->tail->next : &batch->head) = &transfer->request;
+        batch->tail = &transfer->request;
+        chunk->outstanding++;
+        if (pipeline->requests_out++ == 0)
+            pipeline->busy_since = now_ns(CLOCK_MONOTONIC);
+    }
+    return chunk->outstanding > 0;
+}
+
+static void after_computing(struct sw_pipeline *pipeline, struct chunk *chunk,
+                            struct batch *batch) {
+    if (chunk->job->error || pipeline->stopping || !request(pipeline, chunk, SW_WRITE, batch))
+        retire(pipeline, chunk);
+}
+
+static void after_reading(struct sw_pipeline *pipeline, struct chunk *chunk, struct batch *batch) {
+    const struct sw_job *job = chunk->job;
+    bool computes = job->kernel;
+    for (unsigned i = 0; i < job->operand_count; i++)
+        computes |= (job->operands[i].flags & (SW_READ | SW_SUM)) != 0;
+    if (!computes || job->error || pipeline->stopping) {
+        after_computing(pipeline, chunk, batch);
+        return;
+    }
+    struct chunk **link = job->urgent && !job->kernel ? &pipeline->ready_head
+                          : pipeline->ready_head      ? &pipeline->ready_tail->next
+                                                      : &pipeline->ready_head;
+    chunk->next = *link;
+    *link = chunk;
+    if (!chunk->next)
+        pipeline->ready_tail = chunk;
+    pthread_cond_signal(&pipeline->work);
+}
+
+static void start_chunk(struct sw_pipeline *pipeline, struct sw_job *job, struct batch *batch) {
+    uint32_t widest = 1;
+    for (unsigned i = 0; i < job->operand_count; i++)
+        widest = job->operands[i].width > widest ? job->operands[i].width : widest;
+    uint64_t elements = pipeline->settings.shard_size / widest;
+
+    struct chunk *chunk = pipeline->spare_chunks;
+    pipeline->spare_chunks = chunk->next;
+    pipeline->active_chunks++;
+    job->active_chunks++;
+    chunk->job = job;
+    chunk->first = job->cursor;
+    chunk->end = job->cursor = MIN(job->end, (job->cursor / elements + 1) * elements);
+    if (job->cursor == job->end)
+        remove_job(queue_of(pipeline, job), job);
+    for (unsigned i = 0; i < job->operand_count; i++) {
+        const struct sw_operand *operand = &job->operands[i];
+        chunk->memory[i] = operand->memory
+                               ? (char *)operand->memory + chunk->first * operand->width
+                               : pipeline->spare_slots[--pipeline->spare_slot_count];
+    }
+    if (!request(pipeline, chunk, SW_READ, batch))
+        after_reading(pipeline, chunk, batch);
+}
+
+/* Starts all that can start, releases the lock, and submits the batch. */
+static void proceed_and_unlock(struct sw_pipeline *pipeline, struct batch *batch) {
+    while (pipeline->spare_chunks && !pipeline->stopping) {
+        struct sw_job *direct = pipeline->waiting[0].head, *staged = pipeline->waiting[1].head;
+        if (staged && staged->staged_operands > pipeline->spare_slot_count)
+            staged = NULL;
+        struct sw_job *job = direct && (!staged || direct->urgent) ? direct : staged;
+        if (!job)
+            break;
+        start_chunk(pipeline, job, batch);
+    }
+    pthread_mutex_unlock(&pipeline->lock);
+    sw_ring_submit(pipeline->ring, batch->head);
+}
+
+static void request_completed(void *context, struct sw_request *request) {
+    struct sw_pipeline *pipeline = context;
+    struct sw_counters *counters = &pipeline->counters;
+    struct transfer *transfer = (struct transfer *)request;
+    struct chunk *chunk = transfer->chunk;
+    unsigned operand = (unsigned)(transfer - chunk->transfers);
+    struct batch batch = {0};
+
+    pthread_mutex_lock(&pipeline->lock);
+    (request->write ? counters->written_bytes : counters->read_bytes)[transfer->drive] +=
+        request->moved;
+    counters->requests++;
+    uint64_t now = now_ns(CLOCK_MONOTONIC);
+    counters->disk_busy_ns += now - pipeline->busy_since;
+    pipeline->busy_since = now;
+    pipeline->requests_out--;
+    if (request->error)
+        fail(pipeline, chunk->job, request->error, operand,
+             chunk->first * chunk->job->operands[operand].width, request->write);
+    if (--chunk->outstanding == 0) {
+        if (request->write)
+            retire(pipeline, chunk);
+        else
+            after_reading(pipeline, chunk, &batch);
+    }
+    proceed_and_unlock(pipeline, &batch);
+}
+
+/* Verifies or notes the checksums of bytes [from, to). Returns `to`, or a bad page's start. */
+static uint64_t check_pages(const struct sw_operand *operand, char *memory, uint64_t from,
+                            uint64_t to, uint32_t page_size, bool verifying) {
+    for (uint64_t at = from; at < to; at += page_size, memory += page_size) {
+        uint32_t *sum = (uint32_t *)operand->sums + at / page_size;
+        size_t size = MIN(page_size, to - at);
+        if (!verifying)
+            *sum = sw_checksum(memory, size);
+        else if (!*sum)
+            memset(memory, 0, size);
+        else if (*sum != sw_checksum(memory, size))
+            return at;
+    }
+    return to;
+}
+
+/* Returns the operand that failed verification, with the byte in `bad_at`, or -1. */
+static int compute(const struct chunk *chunk, uint32_t page_size, uint64_t *bad_at) {
+    const struct sw_job *job = chunk->job;
+    uint32_t narrowest = UINT32_MAX;
+    for (unsigned i = 0; i < job->operand_count; i++)
+        narrowest = MIN(narrowest, job->operands[i].width);
+
+    for (uint64_t first = chunk->first, end; first < chunk->end; first = end) {
+        end = MIN(chunk->end, first + page_size / narrowest);
+        void *memory[SW_MAX_OPERANDS];
+        for (unsigned i = 0; i < job->operand_count; i++) {
+            const struct sw_operand *operand = &job->operands[i];
+            uint64_t from = first * operand->width, to = end * operand->width;
+            memory[i] = chunk->memory[i] + (first - chunk->first) * operand->width;
+            if (operand->flags & SW_READ &&
+                (*bad_at = check_pages(operand, memory[i], from, to, page_size, true)) != to)
+                return (int)i;
+        }
+        if (job->kernel)
+            ((sw_kernel)job->kernel)((const void *)job->arguments, memory, first, end - first);
+        for (unsigned i = 0; i < job->operand_count; i++) {
+            const struct sw_operand *operand = &job->operands[i];
+            if (operand->flags & SW_SUM)
+                check_pages(operand, memory[i], first * operand->width, end * operand->width,
+                            page_size, false);
+        }
+    }
+    return -1;
+}
+
+static void *run_worker(void *argument) {
+    struct sw_pipeline *pipeline = argument;
+    pthread_mutex_lock(&pipeline->lock);
+    while (!pipeline->stopping || pipeline->active_chunks) {
+        struct chunk *chunk = pipeline->ready_head;
+        if (!chunk) {
+            pthread_cond_wait(&pipeline->work, &pipeline->lock);
+            continue;
+        }
+        pipeline->ready_head = chunk->next;
+        pthread_mutex_unlock(&pipeline->lock);
+
+        uint64_t bad_at = 0, started = now_ns(CLOCK_MONOTONIC);
+        int bad_operand = compute(chunk, pipeline->settings.page_size, &bad_at);
+        uint64_t elapsed = now_ns(CLOCK_MONOTONIC) - started;
+
+        struct batch batch = {0};
+        pthread_mutex_lock(&pipeline->lock);
+        if (chunk->job->kernel)
+            pipeline->counters.kernel_ns += elapsed;
+        if (bad_operand >= 0)
+            fail(pipeline, chunk->job, -EBADMSG, (unsigned)bad_operand, bad_at, false);
+        after_computing(pipeline, chunk, &batch);
+        proceed_and_unlock(pipeline, &batch);
+        pthread_mutex_lock(&pipeline->lock);
+    }
+    pthread_mutex_unlock(&pipeline->lock);
+    return NULL;
+}
+
+int sw_pipeline_open(struct sw_pipeline **opened, const struct sw_settings *settings) {
+    struct sw_pipeline *pipeline = calloc(1, sizeof *pipeline);
+    if (!pipeline)
+        return -ENOMEM;
+    pipeline->settings = *settings;
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_mutex_init(&pipeline->lock, NULL);
+    pthread_cond_init(&pipeline->work, NULL);
+    pthread_cond_init(&pipeline->progress, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+
+    unsigned chunk_count = 2 * (settings->queue_depth + settings->workers) + settings->staging_slots;
+    pipeline->chunks = calloc(chunk_count, sizeof *pipeline->chunks);
+    pipeline->spare_slots = calloc(settings->staging_slots + 1, sizeof *pipeline->spare_slots);
+    pipeline->workers = calloc(settings->workers, sizeof *pipeline->workers);
+    int error = pipeline->chunks && pipeline->spare_slots && pipeline->workers ? 0 : -ENOMEM;
+    for (unsigned i = 0; !error && i < chunk_count; i++) {
+        pipeline->chunks[i].next = pipeline->spare_chunks;
+        pipeline->spare_chunks = &pipeline->chunks[i];
+    }
+    for (uint64_t i = 0; !error && i < settings->staging_slots; i++)
+        pipeline->spare_slots[pipeline->spare_slot_count++] =
+            (char *)settings->staging + i * settings->shard_size;
+    if (!error && settings->drive_count)
+        error = sw_ring_open(&pipeline->ring, settings->library, settings->queue_depth,
+                             settings->alignment, request_completed, pipeline);
+    while (!error && pipeline->worker_count < settings->workers) {
+        error = sw_thread_start(&pipeline->workers[pipeline->worker_count], "swapstore-work",
+                                run_worker, pipeline);
+        pipeline->worker_count += !error;
+    }
+    if (error)
+        sw_pipeline_free(pipeline);
+    else
+        *opened = pipeline;
+    return error;
+}
+
+const struct sw_counters *sw_pipeline_counters(struct sw_pipeline *pipeline) {
+    return &pipeline->counters;
+}
+
+void sw_pipeline_submit(struct sw_pipeline *pipeline, struct sw_job *job) {
+    job->error = 0;
+    job->cursor = job->first;
+    job->active_chunks = job->staged_operands = 0;
+    for (unsigned i = 0; i < job->operand_count; i++)
+        job->staged_operands += !job->operands[i].memory;
+
+    struct batch batch = {0};
+    pthread_mutex_lock(&pipeline->lock);
+    if (job->first == job->end)
+        finish_job(pipeline, job);
+    else
+        push_job(queue_of(pipeline, job), job, job->urgent);
+    proceed_and_unlock(pipeline, &batch);
+}
+
+void sw_pipeline_hurry(struct sw_pipeline *pipeline, struct sw_job *job) {
+    pthread_mutex_lock(&pipeline->lock);
+    if (remove_job(queue_of(pipeline, job), job))
+        push_job(queue_of(pipeline, job), job, true);
+    pthread_mutex_unlock(&pipeline->lock);
+}
+
+uint32_t sw_pipeline_reap(struct sw_pipeline *pipeline, uint64_t *ids, uint32_t most) {
+    uint32_t count = 0;
+    pthread_mutex_lock(&pipeline->lock);
+    for (; count < most && pipeline->finished.head; count++) {
+        ids[count] = pipeline->finished.head->id;
+        pipeline->finished.head = pipeline->finished.head->next;
+    }
+    pthread_mutex_unlock(&pipeline->lock);
+    return count;
+}
+
+void sw_pipeline_wait(struct sw_pipeline *pipeline, uint64_t seen, uint32_t timeout_ms) {
+    uint64_t until = now_ns(CLOCK_MONOTONIC) + timeout_ms * 1000000ull;
+    struct timespec deadline = {(time_t)(until / 1000000000u), (long)(until % 1000000000u)};
+    pthread_mutex_lock(&pipeline->lock);
+    while (pipeline->counters.events == seen &&
+           pthread_cond_timedwait(&pipeline->progress, &pipeline->lock, &deadline) == 0) {
+    }
+    pthread_mutex_unlock(&pipeline->lock);
+}
+
+void sw_pipeline_wake(struct sw_pipeline *pipeline) {
+    pthread_mutex_lock(&pipeline->lock);
+    pipeline->counters.events++;
+    pthread_cond_broadcast(&pipeline->progress);
+    pthread_mutex_unlock(&pipeline->lock);
+}
+
+void sw_pipeline_stop(struct sw_pipeline *pipeline) {
+    pthread_mutex_lock(&pipeline->lock);
+    pipeline->stopping = true;
+    pthread_cond_broadcast(&pipeline->work);
+    pthread_mutex_unlock(&pipeline->lock);
+    for (; pipeline->worker_count; pipeline->worker_count--)
+        pthread_join(pipeline->workers[pipeline->worker_count - 1], NULL);
+    if (pipeline->ring)
+        sw_ring_close(pipeline->ring);
+    pipeline->ring = NULL;
+    pipeline->finished.head = NULL;
+    sw_pipeline_wake(pipeline);
+}
+
+void sw_pipeline_free(struct sw_pipeline *pipeline) {
+    sw_pipeline_stop(pipeline);
+    pthread_cond_destroy(&pipeline->work);
+    pthread_cond_destroy(&pipeline->progress);
+    pthread_mutex_destroy(&pipeline->lock);
+    free(pipeline->chunks);
+    free(pipeline->spare_slots);
+    free(pipeline->workers);
+    free(pipeline);
+}

@@ -1,0 +1,113 @@
+/* A pipeline runs jobs: read, verify, run a kernel, checksum, write. Each stage is optional.
+ *
+ * A job covers a range of elements in up to six operands. It is cut into chunks, each at most one
+ * *shard* (one request) of every operand, and many chunks are at different stages at once. An
+ * operand without memory of its own passes through the staging buffers. Checksums are kept per
+ * *page*, which is small enough that verifying, computing and summing share one trip to RAM.
+ *
+ * Ownership: the caller owns a job and all it points to, and leaves them alone from submission
+ * until sw_pipeline_reap returns the job or sw_pipeline_stop returns.
+ * Threads: any thread may call anything, but no submission may overlap or follow sw_pipeline_stop,
+ * and no call at all sw_pipeline_free.
+ * Forks: a child must not call anything, since the pipeline's threads are not there.
+ */
+#ifndef SW_PIPELINE_H
+#define SW_PIPELINE_H
+
+#include <stdint.h>
+
+/* cffi: begin */
+enum { SW_MAX_OPERANDS = 6, SW_MAX_DRIVES = 64, SW_DRIVE_SHIFT = 56 };
+
+enum {
+    SW_READ = 1, /* read and verify first; a page whose checksum is 0 holds zeros instead */
+    SW_SUM = 2,  /* note the checksums after the kernel */
+    SW_WRITE = 4 /* write last */
+};
+
+struct sw_operand {
+    uintptr_t memory; /* the operand's first byte, aligned if it is read or written; 0 to stage */
+    uintptr_t places; /* uint64_t per shard: drive << SW_DRIVE_SHIFT | file offset */
+    uintptr_t sums;   /* uint32_t per page */
+    uint32_t width;   /* bytes per element; within a job, the widest is at most twice the least */
+    uint32_t flags;
+};
+
+/* Called from several threads at once; `operands` point at element `first`. */
+typedef void (*sw_kernel)(const void *arguments, void *const *operands, uint64_t first,
+                          uint64_t count);
+
+struct sw_job {
+    struct sw_operand operands[SW_MAX_OPERANDS];
+    uint32_t operand_count;
+    uint64_t first; /* on a page boundary of every operand */
+    uint64_t end;   /* likewise, or the operands' end */
+    uintptr_t kernel; /* an sw_kernel, or 0 */
+    uintptr_t arguments;
+    uint32_t urgent;
+    uint64_t id;
+
+    /* The first failure: a negative errno, -EBADMSG for a wrong checksum. The operands that the
+     * job changes are then partly changed. */
+    int32_t error;
+    uint32_t failed_operand, failed_drive, failed_writing;
+    uint64_t failed_offset;
+
+    /* The pipeline's own. */
+    struct sw_job *next;
+    uint64_t cursor;
+    uint32_t active_chunks, staged_operands;
+};
+
+struct sw_settings {
+    const char *library; /* libaio's shared object, or NULL for threads */
+    int fds[SW_MAX_DRIVES];
+    uint32_t drive_count, queue_depth, workers;
+    uint32_t alignment, page_size, shard_size; /* powers of two; a shard is two pages or more */
+    uintptr_t staging; /* `staging_slots` shards: at least SW_MAX_OPERANDS, or none */
+    uint32_t staging_slots;
+};
+
+/* Only ever grow, and may be read at any time. */
+struct sw_counters {
+    uint64_t events; /* jobs finished, plus calls of sw_pipeline_wake */
+    uint64_t read_bytes[SW_MAX_DRIVES], written_bytes[SW_MAX_DRIVES];
+    uint64_t requests;
+    uint64_t disk_busy_ns; /* with a request outstanding */
+    uint64_t kernel_ns;    /* workers' time on jobs that have a kernel, summed */
+};
+
+struct sw_pipeline;
+
+/* Returns 0, -ELIBACC if the library cannot be loaded, or another negative errno. */
+int sw_pipeline_open(struct sw_pipeline **pipeline, const struct sw_settings *settings);
+const struct sw_counters *sw_pipeline_counters(struct sw_pipeline *pipeline);
+void sw_pipeline_submit(struct sw_pipeline *pipeline, struct sw_job *job);
+/* Moves what has not started of a job to the front of the queue. */
+void sw_pipeline_hurry(struct sw_pipeline *pipeline, struct sw_job *job);
+/* Stores the ids of up to `most` finished jobs, and returns how many. */
+uint32_t sw_pipeline_reap(struct sw_pipeline *pipeline, uint64_t *ids, uint32_t most);
+/* Returns once `events` differs from `seen`, or after the timeout. */
+void sw_pipeline_wait(struct sw_pipeline *pipeline, uint64_t seen, uint32_t timeout_ms);
+void sw_pipeline_wake(struct sw_pipeline *pipeline);
+/* Abandons queued work, lets requests in flight end, and ends the threads. */
+void sw_pipeline_stop(struct sw_pipeline *pipeline);
+void sw_pipeline_free(struct sw_pipeline *pipeline);
+
+/* A kernel that copies between bytes [first, end) of a job's one operand and `memory`. */
+struct sw_copy {
+    uintptr_t memory;
+    uint64_t first, end;
+    uint32_t into_operand;
+};
+void sw_copy_kernel(const void *arguments, void *const *operands, uint64_t first, uint64_t count);
+
+/* Copies on the calling thread, and notes each page's checksum while it is in the cache. */
+void sw_copy_and_sum(uintptr_t to, uintptr_t from, uint64_t size, uintptr_t sums,
+                     uint32_t page_size);
+
+/* The alignment that direct I/O on `fd` needs, or 0 if the kernel does not say. */
+uint32_t sw_direct_alignment(int fd);
+/* cffi: end */
+
+#endif
