@@ -1,0 +1,54 @@
+"""Train PyTorch models whose state is far larger than GPU memory and RAM."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from swapstore.errors import BudgetError, ConfigError, CorruptionError, StorageError, SwapError
+
+if TYPE_CHECKING:
+    from swapstore.engine import initialize, load_config
+    from swapstore.optim import Adam, AdamW, clip_grad_norm_
+    from swapstore.paging import building, materialize, offload, resident
+    from swapstore.store import Store
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Adam",
+    "AdamW",
+    "BudgetError",
+    "ConfigError",
+    "CorruptionError",
+    "StorageError",
+    "Store",
+    "SwapError",
+    "building",
+    "clip_grad_norm_",
+    "initialize",
+    "load_config",
+    "materialize",
+    "offload",
+    "resident",
+]
+
+# These need torch, which takes seconds to import, so they are loaded on first use.
+_PACKAGES = {
+    "engine": ("initialize", "load_config"),
+    "optim": ("Adam", "AdamW", "clip_grad_norm_"),
+    "paging": ("building", "offload", "resident", "materialize"),
+    "store": ("Store",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hf":
+        return importlib.import_module("swapstore.hf")
+    for package, names in _PACKAGES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(f"swapstore.{package}"), name)
+            return value
+    raise AttributeError(f"module 'swapstore' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "hf"]

@@ -1,0 +1,182 @@
+"""What the store keeps track of.
+
+A *block* is one tensor's bytes. A *segment* is what moves between pool and disk as a whole:
+either one large block, or a *slab* of small ones, which then share their requests.
+"""
+
+from __future__ import annotations
+
+import enum
+from array import array
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from swapstore.aio import Geometry, Job, Operand
+from swapstore.errors import StorageError
+from swapstore.sizes import KIB, round_up
+from swapstore.store.ranges import Range, Ranges
+
+if TYPE_CHECKING:
+    from swapstore.store.residency import Claim
+    from swapstore.store.updates import Update
+
+# As torch aligns its tensors. Some kernels round differently at other alignments.
+_BLOCK_ALIGNMENT = 64
+_FIRST_SLAB = 64 * KIB
+
+
+class Access(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()
+    OVERWRITE = enum.auto()  # every byte is written, so none need be read first
+
+
+class Fate(enum.Enum):
+    """What happens to a block once its pending update is over."""
+
+    KEEP = enum.auto()
+    CLEAR = enum.auto()
+    FREE = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Segment:
+    nbytes: int
+    size: int  # `nbytes`, padded for direct I/O
+    sums: array[int]  # a checksum per page; 0 for a page of zeros that was never written
+    slab: Ranges[Block] | None
+    name: str = ""
+    live_blocks: int = 0  # those that are not blank
+    freed: bool = False
+    awaits_update: bool = False  # its one large block does
+
+    # In the pool
+    region: Range[Segment | Claim] | None = None
+    filled: bool = False  # the region holds the contents
+    dirty: bool = False  # and the disk does not
+    summed: bool = False  # `sums` already describes the dirty contents
+    pins: int = 0  # leases and updates that use the region
+    prefetched: bool = False  # brought in ahead of use, and not used yet
+    job: Job | None = None  # a transfer, or an update that may transfer
+    arriving: Claim | None = None
+    leaving: Claim | None = None
+    failure: StorageError | None = None  # why the last try to bring it in failed
+
+    # On disk: one extent per shard
+    extents: list[Range[Segment]] = field(default_factory=list)
+    places: array[int] | None = None
+
+    # In the forecast
+    uses: list[int] = field(default_factory=list)
+    last_use: int = 0
+    hinted_use: int | None = None
+
+    def operand(self, address: int, width: int, flags: int) -> Operand:
+        places = self.places.buffer_info()[0] if self.places else 0
+        return address, places, self.sums.buffer_info()[0], width, flags
+
+    def forget_contents(self) -> None:
+        self.sums = array("I", bytes(4 * len(self.sums)))
+        self.filled = self.dirty = self.summed = False
+
+    def describe(self) -> str:
+        """Names the tensors here."""
+        if self.slab is None:
+            return self.name
+        names = [piece.owner.name for piece in self.slab if piece.owner][::-1]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return ", ".join(names[:3]) + more
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    segment: Segment
+    nbytes: int
+    name: str
+    offset: int = 0
+    slot: Range[Block] | None = None  # its place in a slab
+    blank: bool = True  # all zeros, whatever the segment holds
+    update: Update | None = None
+    fate: Fate = Fate.KEEP
+    companions: list[Block] | None = None  # what its last update used, not yet in the forecast
+    damage: StorageError | None = None  # why its contents are lost
+
+    def rename(self, name: str) -> None:
+        self.name = self.segment.name = name
+
+    def set_blank(self, blank: bool) -> None:
+        self.segment.live_blocks += self.blank - blank
+        self.blank = blank
+
+    def raise_if_damaged(self) -> None:
+        if self.damage:
+            raise type(self.damage)(f"The contents of {self.name} are lost. {self.damage}")
+
+
+class Packer:
+    """Gives each new block a segment. Small blocks of one group share slabs, in order of birth."""
+
+    def __init__(self, geometry: Geometry, capacity: int) -> None:
+        self._geometry = geometry
+        # An update needs up to six slabs in the pool at once, which a tiny pool cannot promise.
+        self.small_limit = geometry.shard_size // 4 if capacity >= 32 * geometry.shard_size else 0
+        self._open: dict[str, Segment] = {}
+        self._sparse: dict[str, dict[Segment, None]] = {}
+        self._group_of: dict[Segment, str] = {}
+
+    def create(self, nbytes: int, name: str, group: str) -> Block:
+        if nbytes > self.small_limit:
+            return Block(self._segment(nbytes, None, name), nbytes, name)
+        size = round_up(nbytes, _BLOCK_ALIGNMENT)
+        segment = self._open.get(group)
+        if segment is None or not _has_room(segment, size):
+            segment = self._open[group] = self._next_slab(group, size, segment)
+        block = Block(segment, nbytes, name)
+        assert segment.slab is not None
+        block.slot = segment.slab.take(size, block)
+        assert block.slot
+        block.offset = block.slot.offset
+        return block
+
+    def remove(self, block: Block) -> None:
+        """Marks the block's segment as freed if nothing else lives there."""
+        segment, slab = block.segment, block.segment.slab
+        if slab is None:
+            segment.freed = True
+            return
+        assert block.slot
+        slab.free(block.slot)
+        block.slot = None
+        group = self._group_of[segment]
+        sparse = self._sparse.setdefault(group, {})
+        if slab.free_bytes == slab.size:
+            segment.freed = True
+            del self._group_of[segment]
+            sparse.pop(segment, None)
+            if self._open.get(group) is segment:
+                del self._open[group]
+        elif 2 * slab.free_bytes >= slab.size:
+            sparse[segment] = None
+
+    def _next_slab(self, group: str, size: int, full: Segment | None) -> Segment:
+        sparse = self._sparse.get(group)
+        while sparse:
+            segment, _ = sparse.popitem()
+            if _has_room(segment, size):
+                return segment
+        # Slabs double, so that a few small tensors do not tie up a whole shard.
+        wanted = max(2 * full.size if full else _FIRST_SLAB, 1 << (4 * size - 1).bit_length())
+        slab_size = min(wanted, self._geometry.shard_size)
+        segment = self._segment(slab_size, Ranges(slab_size), "")
+        self._group_of[segment] = group
+        return segment
+
+    def _segment(self, nbytes: int, slab: Ranges[Block] | None, name: str) -> Segment:
+        pages = -(-nbytes // self._geometry.page_size)
+        size = round_up(nbytes, self._geometry.alignment)
+        return Segment(nbytes, size, array("I", bytes(4 * pages)), slab, name)
+
+
+def _has_room(segment: Segment, size: int) -> bool:
+    assert segment.slab is not None
+    return any(hole.size >= size for hole in segment.slab.largest_holes(1))

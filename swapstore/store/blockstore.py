@@ -1,0 +1,343 @@
+"""The store as `paging` and `optim` see it: blocks of bytes, leases and updates.
+
+Any thread may call anything. Two threads that change one block at once get what they would with
+ordinary memory: no promise about the contents.
+"""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Hashable, Iterable, Sequence
+from weakref import WeakSet
+
+from swapstore.aio import MAX_DRIVES, Pipeline, SwapFile, copy_and_sum
+from swapstore.aio.files import MIN_ALIGNMENT
+from swapstore.errors import ConfigError
+from swapstore.sizes import MIB
+from swapstore.store.arena import Arena
+from swapstore.store.blocks import Access, Block, Fate, Packer
+from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, choose_budget, choose_geometry
+from swapstore.store.demand import Demand
+from swapstore.store.drives import DiskFullError, Drives
+from swapstore.store.forecast import Forecast
+from swapstore.store.lease import Lease
+from swapstore.store.monitor import Monitor
+from swapstore.store.residency import Residency
+from swapstore.store.scheduler import Scheduler
+from swapstore.store.stats import DriveStats, Stats
+from swapstore.store.streaming import Streamer
+from swapstore.store.updates import Update, Updater
+
+_MAX_WINDOW_PER_DRIVE = 256 * MIB
+
+_open_stores: "WeakSet[BlockStore]" = WeakSet()
+
+
+class BlockStore:
+    def __init__(
+        self,
+        folders: Sequence[str | os.PathLike[str]],
+        host_memory: int | str | None,
+        workers: int,
+        io_backend: str = "auto",
+        request_size: int | str | None = None,
+        queue_depth: int = DEFAULT_QUEUE_DEPTH,
+    ) -> None:
+        if len(folders) > MAX_DRIVES:
+            raise ConfigError(f"nvme_path has {len(folders)} folders; the limit is {MAX_DRIVES}.")
+        self.budget = choose_budget(host_memory, bool(folders))
+        with contextlib.ExitStack() as undo:
+            files = [undo.enter_context(contextlib.closing(SwapFile(path))) for path in folders]
+            alignment = max((file.alignment for file in files), default=MIN_ALIGNMENT)
+            geometry = choose_geometry(
+                self.budget, alignment, len(files), request_size, queue_depth
+            )
+            self.arena = Arena(self.budget // alignment * alignment)
+            staging = geometry.staging_slots * geometry.shard_size
+            self.pipeline = Pipeline(files, geometry, self.arena.address, workers, io_backend)
+            undo.pop_all()
+        self.geometry = geometry
+        self.capacity = self.arena.size - staging  # the most that can be leased at once
+        self.memory = self.arena.memory[staging:]
+        self.address = self.arena.address + staging
+        self.drives = Drives(files, geometry.shard_size)
+
+        window = min(self.capacity // 8, _MAX_WINDOW_PER_DRIVE * max(1, len(files)))
+        update_window = max(3 * staging, 4 * workers * geometry.shard_size)
+        pipeline, drives = self.pipeline, self.drives
+        self._packer = Packer(geometry, self.capacity)
+        self._forecast = forecast = Forecast()
+        self._residency = residency = Residency(
+            self.address, self.capacity, pipeline, drives, forecast
+        )
+        self._updater = updater = Updater(residency, pipeline, drives, window, self._seal_fate)
+        self._scheduler = scheduler = Scheduler(residency, updater, forecast, window, update_window)
+        self.monitor = monitor = Monitor(pipeline, self._advance)
+        self.demand = Demand(
+            monitor, pipeline, residency, updater, scheduler, forecast, self.budget
+        )
+        self._streamer = Streamer(monitor, pipeline, residency, drives, geometry.page_size)
+        self._blocks: set[Block] = set()
+        self._hits = self._misses = 0
+        self._pid = os.getpid()
+        _open_stores.add(self)
+
+    def allocate(self, nbytes: int, name: str, group: str = "") -> Block:
+        """A block of zeros, which takes no room until it is used. Small blocks of one `group`
+        are packed together, so a group should be used together."""
+        with self.monitor:
+            block = self._packer.create(max(1, nbytes), name, group)
+            self._blocks.add(block)
+            self._forecast.block_count += 1
+            return block
+
+    def free(self, block: Block) -> None:
+        """Safe in a finalizer. A pending update still sees the block."""
+        self.monitor.chores.append((self._doom, (block, Fate.FREE)))
+
+    def clear(self, block: Block) -> None:
+        """Makes the block all zeros, after its pending update, at no cost. Safe in a finalizer."""
+        self.monitor.chores.append((self._doom, (block, Fate.CLEAR)))
+
+    def fits(self, blocks: Iterable[Block]) -> bool:
+        """Whether the blocks could be leased together."""
+        return sum(s.size for s in {block.segment for block in blocks}) <= self.capacity
+
+    def lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
+        """Leases all the blocks at once. Ask for no more while holding it, unless `lasting`."""
+        with self.monitor:
+            return self._lease(accesses, lasting)
+
+    def prefetch(self, blocks: Iterable[Block]) -> None:
+        with self.monitor:
+            for block in blocks:
+                self._scheduler.hint(block.segment)
+            self._advance()
+
+    def read(
+        self, block: Block, first: int, end: int, address: int, owner: object, cache: bool = True
+    ) -> None:
+        """Copies bytes [first, end) to `address`, which `owner` keeps alive. The block may be
+        larger than the pool. Without `cache`, it is not brought in just for this."""
+        if lease := self._lease_or_stream(block, first, end, address, owner, False, cache):
+            with lease as (offset,):
+                ctypes.memmove(address, self.address + offset + first, end - first)
+
+    def write(
+        self, block: Block, first: int, end: int, address: int, owner: object, cache: bool = True
+    ) -> None:
+        """The reverse of `read`."""
+        if lease := self._lease_or_stream(block, first, end, address, owner, True, cache):
+            segment = block.segment
+            with lease as (offset,):
+                target = self.address + offset + first
+                whole = segment.slab is None and end - first == segment.nbytes
+                if whole and self._residency.under_pressure:
+                    lease.sums = segment.sums[:]
+                    sums = lease.sums.buffer_info()[0]
+                    copy_and_sum(target, address, end, sums, self.geometry.page_size)
+                else:
+                    ctypes.memmove(target, address, end - first)
+
+    def update(self, updates: Sequence[Update], key: Hashable) -> None:
+        """Queues the updates, all or none, and returns. Any later use of a block waits for its
+        update. `key` names the recurring event that this is, for the forecast."""
+        with self.monitor:
+            blocks = [block for update in updates for block in update.blocks]
+            self.demand.finish_all(list(dict.fromkeys(b.update for b in blocks if b.update)))
+            for block in blocks:
+                block.raise_if_damaged()
+            if not self.drives.files:
+                self.demand.unpin(self.demand.gather(list({block.segment for block in blocks})))
+            forecast = self._forecast
+            forecast.mark(key)
+            for update in sorted(updates, key=lambda u: forecast.distance(u.blocks[0].segment)):
+                self._updater.add(update)
+            self._advance()
+
+    def finish_updates(self) -> None:
+        """Waits for all pending updates, and raises if any block was lost to a failed one."""
+        with self.monitor:
+            self.demand.finish_all(list(self._updater.unfinished))
+            for block in self._blocks:
+                block.raise_if_damaged()
+
+    def flush(self) -> None:
+        self.finish_updates()
+        with self.monitor:
+            residents = self._residency.evictor.residents
+            dirty = [s for s in residents if s.dirty] if self.drives.files else []
+            for segment in dirty:
+                while segment.pins and self.demand.others_will_unpin():
+                    self.monitor.wait()
+                segment.failure = None
+                if segment.dirty and not segment.pins:
+                    self._residency.write_back(segment)
+            for segment in dirty:
+                while segment.job:
+                    self.monitor.wait()
+                if segment.failure:
+                    raise segment.failure
+
+    def stats(self) -> Stats:
+        with self.monitor:
+            counters = self.pipeline.counters
+            drives = tuple(
+                DriveStats(str(file.folder), counters.read_bytes[i], counters.written_bytes[i])
+                for i, file in enumerate(self.drives.files)
+            )
+            stored = [block for block in self._blocks if not block.blank]
+            return Stats(
+                read_bytes=sum(drive.read_bytes for drive in drives),
+                written_bytes=sum(drive.written_bytes for drive in drives),
+                resident_bytes=sum(block.nbytes for block in stored if block.segment.filled),
+                stored_bytes=sum(block.nbytes for block in stored),
+                stall_seconds=self.monitor.stall_seconds,
+                host_memory=self.budget,
+                disk_bytes=self.drives.used_bytes,
+                requests=counters.requests,
+                disk_busy_seconds=counters.disk_busy_ns / 1e9,
+                update_seconds=counters.kernel_ns / 1e9,
+                prefetch_hits=self._hits,
+                prefetch_misses=self._misses,
+                io_errors=self.drives.io_errors,
+                checksum_errors=self.drives.checksum_errors,
+                drives=drives,
+            )
+
+    def close(self) -> None:
+        if self in _open_stores and os.getpid() == self._pid:
+            _open_stores.discard(self)
+            self.monitor.close(self._release)
+
+    def _release(self) -> None:
+        self.pipeline.stop()
+        self.arena.release()
+        for file in self.drives.files:
+            file.close()
+
+    def _advance(self) -> None:
+        if not self.demand.starving:
+            self._scheduler.advance()
+
+    def _record(self, block: Block, fetch: bool = True) -> None:
+        # An update's operands enter the forecast where its result is first used. That place is
+        # the same in every step, whereas the time at which the update runs is not.
+        for companion in block.companions or ():
+            self._forecast.record(companion, fetch=companion.segment.slab is not None)
+        block.companions = None
+        self._forecast.record(block, fetch)
+
+    def _lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
+        ready = not self.demand.starving
+        for block, access in accesses.items():
+            segment = block.segment
+            self._record(block, access is not Access.OVERWRITE or block.blank)
+            if segment.job:
+                reading = access is Access.READ and not block.blank
+                ready = ready and reading and segment.filled and not segment.leaving
+            if block.update or not (segment.filled or (segment.region and _needs_no_read(block))):
+                ready = False
+                self._misses += block.update is not None or not block.blank
+            elif segment.prefetched:
+                self._hits += 1
+            segment.prefetched = False
+        segments = list(dict.fromkeys(block.segment for block in accesses))
+        if not ready:
+            for block in accesses:
+                if block.update:
+                    self.demand.finish(block.update, keep_first=block is block.update.blocks[0])
+        for block, access in accesses.items():
+            if block.damage and access is not Access.OVERWRITE:
+                block.raise_if_damaged()
+        if ready:
+            pins = self.demand.pin(segments)
+        else:
+            unread = [
+                block.segment
+                for block, access in accesses.items()
+                if access is Access.OVERWRITE and block.segment.slab is None
+            ]
+            pins = self.demand.gather(segments, unread)
+        pins.lasting = lasting
+        lease = Lease(self.monitor, self.demand, pins, accesses, self.address)
+        self._advance()
+        return lease
+
+    def _lease_or_stream(
+        self,
+        block: Block,
+        first: int,
+        end: int,
+        address: int,
+        owner: object,
+        writing: bool,
+        cache: bool,
+    ) -> Lease | None:
+        """Returns a lease for the caller to copy through, or does the copy past the pool."""
+        assert 0 <= first <= end <= block.nbytes
+        if first == end:
+            return None
+        whole = end - first == block.nbytes
+        access = Access.READ if not writing else Access.OVERWRITE if whole else Access.WRITE
+        segment = block.segment
+        with self.monitor:
+            cache = cache and segment.size <= self.capacity // 2
+            cache = cache or segment.slab is not None or not self.drives.files
+            if cache and (writing or not block.blank or block.update):
+                try:
+                    return self._lease({block: access})
+                except DiskFullError:
+                    if writing:
+                        raise
+            self._record(block, fetch=False)
+            if block.update:
+                self.demand.finish(block.update)
+            if access is not Access.OVERWRITE:
+                block.raise_if_damaged()
+            while segment.job:
+                self.monitor.wait()
+            if block.blank and not writing:
+                ctypes.memset(address, 0, end - first)
+            elif segment.region or (
+                writing and not self._residency.under_pressure and self._updater.promote(segment)
+            ):
+                return self._lease({block: access})
+            else:
+                self._streamer.copy(block, first, end, address, owner, writing)
+                block.damage = None
+            return None
+
+    def _doom(self, order: tuple[Block, Fate]) -> None:
+        block, block.fate = order
+        if not block.update:
+            self._seal_fate(block)
+
+    def _seal_fate(self, block: Block) -> None:
+        block.set_blank(True)
+        block.damage = block.companions = None
+        if block.fate is Fate.FREE:
+            self._packer.remove(block)
+            self._blocks.remove(block)
+            self._forecast.block_count -= 1
+        block.fate = Fate.KEEP
+        self._residency.tidy(block.segment)
+
+
+def _needs_no_read(block: Block) -> bool:
+    return block.blank and block.segment.slab is None
+
+
+def _disown_after_fork() -> None:
+    for store in _open_stores:
+        store.monitor.closed_because = (
+            "it belongs to the process that this one was forked from. "
+            "Pass ordinary copies of tensors (`.clone()`) to child processes"
+        )
+        store.arena.abandon()
+        for file in store.drives.files:
+            file.close()
+    _open_stores.clear()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

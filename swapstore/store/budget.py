@@ -1,0 +1,80 @@
+"""How much memory the pool may take, and how that is divided."""
+
+import os
+import re
+from pathlib import Path
+
+from swapstore.aio import MAX_OPERANDS, Geometry
+from swapstore.errors import ConfigError
+from swapstore.sizes import KIB, MIB, format_size, parse_size
+
+MIN_BUDGET = 64 * KIB
+DEFAULT_QUEUE_DEPTH = 16
+_MAX_QUEUE_DEPTH = 1024
+_DEFAULT_REQUEST = 4 * MIB
+_MAX_REQUEST = 256 * MIB
+_PAGE = 64 * KIB
+_STAGING_SLOTS = 12
+
+
+def choose_budget(host_memory: int | str | None, has_drives: bool) -> int:
+    if host_memory is None:
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        sharers = max(1, int(ranks)) if ranks.isdecimal() else 1
+        share = 0.25 if has_drives else 0.9
+        return max(MIB, int(available_memory() * share / sharers) // MIB * MIB)
+    budget = parse_size(host_memory, "host_memory")
+    if budget < MIN_BUDGET:
+        raise ConfigError(
+            f"host_memory={host_memory!r} is {format_size(budget)}, "
+            f"and a store needs at least {format_size(MIN_BUDGET)}."
+        )
+    return budget
+
+
+def choose_geometry(
+    budget: int, alignment: int, drives: int, request_size: int | str | None, queue_depth: int
+) -> Geometry:
+    """Staging takes about a tenth of a small pool, and a fixed amount per drive of a large one."""
+    if type(queue_depth) is not int or not 1 <= queue_depth <= _MAX_QUEUE_DEPTH:
+        raise ConfigError(f"queue_depth={queue_depth!r} is not between 1 and {_MAX_QUEUE_DEPTH}.")
+    wanted = _DEFAULT_REQUEST if request_size is None else parse_size(request_size, "request_size")
+    shard = min(wanted, _MAX_REQUEST, budget // 128)
+    shard = max(2 * alignment, 1 << max(0, shard.bit_length() - 1))
+    slots = min(_STAGING_SLOTS * max(1, _DEFAULT_REQUEST // shard) * drives, budget // 10 // shard)
+    slots = max(MAX_OPERANDS, slots) if drives else 0
+    if (slots + 1) * shard > budget:
+        raise ConfigError(
+            f"host_memory is {format_size(budget)}, and these drives' alignment needs "
+            f"at least {format_size((slots + 1) * shard)}."
+        )
+    return Geometry(alignment, max(alignment, min(_PAGE, shard // 2)), shard, slots, queue_depth)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """What the machine has to spare, or less if this process's cgroups allow less."""
+    match = re.search(r"MemAvailable:\s*(\d+)", _read(root / "proc/meminfo"))
+    available = int(match[1]) * KIB if match else os.sysconf("SC_AVPHYS_PAGES") * 4 * KIB
+    for controllers, path in re.findall(r"\d+:(.*?):/(.*)", _read(root / "proc/self/cgroup")):
+        if controllers == "":
+            mount, limit_file, usage_file = "", "memory.max", "memory.current"
+        elif "memory" in controllers.split(","):
+            mount, limit_file = "memory", "memory.limit_in_bytes"
+            usage_file = "memory.usage_in_bytes"
+        else:
+            continue
+        for group in (Path(path), *Path(path).parents):
+            folder = root / "sys/fs/cgroup" / mount / group
+            limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
+            if limit.isdecimal() and usage.isdecimal():
+                cached = re.findall(r"inactive_file (\d+)", _read(folder / "memory.stat"))
+                reclaimable = int(cached[-1]) if cached else 0
+                available = min(available, int(limit) - int(usage) + reclaimable)
+    return max(0, available)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

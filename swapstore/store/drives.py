@@ -1,0 +1,101 @@
+"""Space on the drives. A segment's shards are dealt round the drives, so that they work at once."""
+
+import errno
+import os
+from array import array
+from collections.abc import Sequence
+
+from swapstore.aio import DRIVE_SHIFT, Failure, SwapFile
+from swapstore.errors import CorruptionError, StorageError
+from swapstore.sizes import format_size
+from swapstore.store.blocks import Segment
+from swapstore.store.ranges import Range, Ranges
+
+_SHARDS_PER_GROWTH = 16
+
+
+class DiskFullError(StorageError):
+    """No drive has room. Nothing was lost, and the same call works once there is room."""
+
+
+class Drives:
+    def __init__(self, files: Sequence[SwapFile], shard_size: int) -> None:
+        self.files = files
+        self.io_errors = 0
+        self.checksum_errors = 0
+        self._shard_size = shard_size
+        self._spaces: list[Ranges[Segment]] = [Ranges() for _ in files]
+        self._truncated = [False] * len(files)
+        self._turn = 0
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(space.size - space.free_bytes for space in self._spaces)
+
+    def reserve(self, segment: Segment) -> None:
+        """Gives the segment its place on disk, if it has none."""
+        if segment.places is not None:
+            return
+        segment.places = array("Q")
+        try:
+            for start in range(0, segment.size, self._shard_size):
+                drive, extent = self._take(min(self._shard_size, segment.size - start), segment)
+                segment.extents.append(extent)
+                segment.places.append(drive << DRIVE_SHIFT | extent.offset)
+        except StorageError:
+            self.release(segment)
+            raise
+
+    def release(self, segment: Segment) -> None:
+        for place, extent in zip(segment.places or (), segment.extents, strict=True):
+            self._spaces[place >> DRIVE_SHIFT].free(extent)
+        segment.extents.clear()
+        segment.places = None
+
+    def _take(self, size: int, segment: Segment) -> tuple[int, Range[Segment]]:
+        cause = ""
+        for _ in self.files:
+            drive = self._turn = (self._turn + 1) % len(self.files)
+            space, file = self._spaces[drive], self.files[drive]
+            # Growing in large steps keeps the file contiguous; the exact size uses up the rest.
+            for growth in (0, _SHARDS_PER_GROWTH * self._shard_size, size):
+                try:
+                    if growth:
+                        self._truncated[drive] |= file.was_truncated()
+                        file.grow(growth)
+                except OSError as error:
+                    cause = error.strerror or str(error)
+                    continue
+                space.extend(growth)
+                if extent := space.take(size, segment):
+                    return drive, extent
+        raise DiskFullError(self._describe_shortage(segment, cause, self.files))
+
+    def _describe_shortage(self, segment: Segment, cause: str, files: Sequence[SwapFile]) -> str:
+        free = ", ".join(f"{format_size(f.free_bytes())} free in {str(f.folder)!r}" for f in files)
+        return (
+            f"Cannot swap out {segment.describe()}: {cause}. It needs {format_size(segment.size)}, "
+            f"with {free} and {format_size(self.used_bytes)} swapped already. "
+            "Free some space, add a drive to nvme_path, or raise host_memory."
+        )
+
+    def explain(self, failure: Failure, segment: Segment) -> StorageError:
+        """Counts a failed job's fault, and puts it into words."""
+        file = self.files[failure.drive]
+        where = f"offset {failure.offset} of the swap file in {str(file.folder)!r}"
+        advice = "Check the drive, then resume from a checkpoint."
+        truncated = self._truncated[failure.drive] or file.was_truncated()
+        if failure.errno == errno.EBADMSG and not truncated:
+            self.checksum_errors += 1
+            return CorruptionError(
+                f"Checksum mismatch in {segment.describe()}, at {where}: "
+                f"the drive returned other bytes than were written. {advice}"
+            )
+        self.io_errors += 1
+        cause = os.strerror(failure.errno)
+        if failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return DiskFullError(self._describe_shortage(segment, cause, [file]))
+        if failure.errno in (errno.ENODATA, errno.EBADMSG):
+            cause = "the file was truncated"
+        verb = "write" if failure.writing else "read"
+        return StorageError(f"Cannot {verb} {segment.describe()} at {where}: {cause}. {advice}")

@@ -1,0 +1,119 @@
+"""Predicts the order of accesses from their history.
+
+Training repeats itself, so the forecast keeps a *cursor* at the point in the past that matches the
+present, and expects what followed then to follow now. When an access disagrees, the cursor moves
+to where that access was seen before. Optimizer steps are marked, and a mark always moves the cursor
+to its previous occurrence, so a step of several micro-batches is predicted as a whole.
+
+Times are counted in accesses. A wrong forecast costs a stall and nothing else.
+"""
+
+from bisect import bisect_left
+from collections.abc import Hashable
+
+from swapstore.store.blocks import Block, Segment
+
+NEVER = 1 << 40  # the least distance of a segment that is not expected at all
+_SKIP_LIMIT = 32  # a disagreement this near is taken for a skipped module
+_HINT_GRACE = 256  # how long a hinted segment stays wanted after its turn
+_ACCESSES_KEPT_PER_BLOCK = 64
+_MIN_HISTORY = 4096
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self.now = 0
+        self.cursor: int | None = None
+        self.block_count = 0
+        self._start = 0  # the time of the oldest access kept
+        self._segments: list[Segment] = []
+        self._fetches: list[bool] = []
+        self._volumes = [0]  # bytes fetched before each access
+        self._marks: dict[Hashable, int] = {}
+        self._ahead = 0  # accesses before this time have been handed out by `upcoming`
+
+    def record(self, block: Block, fetch: bool = True) -> None:
+        """Notes an access. `fetch` says whether the block should be in the pool beforehand."""
+        segment, segments = block.segment, self._segments
+        segment.hinted_use = None
+        if segments and segments[-1] is segment and self._fetches[-1] == fetch:
+            if segment.slab is not None:
+                self._volumes[-1] += block.nbytes
+            return
+        cursor = self.cursor
+        if cursor is not None and cursor < self.now and segments[cursor - self._start] is segment:
+            self.cursor = cursor + 1
+        elif segment.uses:
+            self._find_place(segment)
+        segment.uses.append(self.now)
+        segment.last_use = self.now
+        segments.append(segment)
+        self._fetches.append(fetch)
+        self._volumes.append(self._volumes[-1] + (block.nbytes if fetch else 0))
+        self.now += 1
+        if len(segments) > _MIN_HISTORY + _ACCESSES_KEPT_PER_BLOCK * self.block_count:
+            self._forget_older_half()
+
+    def mark(self, key: Hashable) -> None:
+        previous = self._marks.get(key)
+        if previous is not None and previous != self.cursor:
+            self.cursor = self._ahead = previous
+        self._marks[key] = self.now
+
+    def distance(self, segment: Segment) -> int:
+        """Accesses until the next use. Unexpected segments come last, the stalest last of all."""
+        if segment.hinted_use is not None and segment.hinted_use + _HINT_GRACE > self.now:
+            return max(0, segment.hinted_use - self.now)
+        cursor, uses = self.cursor, segment.uses
+        if cursor is not None and uses and uses[-1] >= cursor:
+            return uses[bisect_left(uses, cursor)] - cursor
+        return NEVER + self.now - segment.last_use
+
+    def upcoming(self, window: int) -> tuple[Segment, int] | None:
+        """The next segment to fetch and its distance, if it comes within `window` bytes."""
+        cursor = self.cursor
+        if cursor is None:
+            return None
+        start, volumes = self._start, self._volumes
+        limit = volumes[cursor - start] + window
+        ahead = max(self._ahead, cursor)
+        while ahead < self.now and volumes[ahead - start] < limit:
+            segment = self._segments[ahead - start]
+            if self._fetches[ahead - start] and not (segment.filled or segment.freed):
+                self._ahead = ahead
+                return segment, ahead - cursor
+            ahead += 1
+        self._ahead = ahead
+        return None
+
+    def pass_upcoming(self) -> None:
+        self._ahead += 1
+
+    @property
+    def horizon(self) -> int:
+        """The distance up to which segments have been fetched."""
+        return 0 if self.cursor is None else max(0, self._ahead - self.cursor)
+
+    def _find_place(self, segment: Segment) -> None:
+        uses, cursor = segment.uses, self.cursor
+        if cursor is not None:
+            index = bisect_left(uses, cursor)
+            if index < len(uses) and uses[index] - cursor < _SKIP_LIMIT:
+                self.cursor = uses[index] + 1
+                return
+        # Matching the access before too tells a forward pass from a backward one.
+        previous = self._segments[-1]
+        for use in reversed(uses[-_SKIP_LIMIT:]):
+            if use > self._start and self._segments[use - self._start - 1] is previous:
+                self.cursor = self._ahead = use + 1
+                return
+
+    def _forget_older_half(self) -> None:
+        count = len(self._segments) // 2
+        self._start += count
+        for segment in set(self._segments[:count]):
+            del segment.uses[: bisect_left(segment.uses, self._start)]
+        del self._segments[:count], self._fetches[:count], self._volumes[:count]
+        self._marks = {key: time for key, time in self._marks.items() if time >= self._start}
+        if self.cursor is not None and self.cursor < self._start:
+            self.cursor = None

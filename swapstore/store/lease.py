@@ -1,0 +1,77 @@
+"""A lease holds blocks contiguous in the pool for one operation."""
+
+import ctypes
+from array import array
+
+from swapstore.errors import StorageError
+from swapstore.store.blocks import Access, Block
+from swapstore.store.demand import Demand, Pins
+from swapstore.store.monitor import Monitor
+
+
+class Lease:
+    """A context manager that gives each block's offset into `BlockStore.memory`.
+
+    If the operation raises, a block leased for overwriting goes back to the contents that it had
+    on disk. Leaving raises if the store was closed meanwhile, as the memory may not have lasted.
+    """
+
+    __slots__ = ("_demand", "_monitor", "_pins", "_unread", "offsets", "sums")
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        demand: Demand,
+        pins: Pins,
+        accesses: dict[Block, Access],
+        pool_address: int,
+    ) -> None:
+        self._monitor = monitor
+        self._demand = demand
+        self._pins: Pins | None = pins
+        self._unread: list[tuple[Block, bool, StorageError | None]] = []
+        self.sums: array[int] | None = None  # of the one block, if its writer worked them out
+        self.offsets: list[int] = []
+        for block, access in accesses.items():
+            segment = block.segment
+            assert segment.region
+            offset = segment.region.offset + block.offset
+            self.offsets.append(offset)
+            if access is Access.READ and not block.blank:
+                continue
+            if access is not Access.OVERWRITE:
+                if block.blank:
+                    ctypes.memset(pool_address + offset, 0, block.nbytes)
+            elif block.blank or block.damage or not segment.filled:
+                self._unread.append((block, block.blank, block.damage))
+            block.set_blank(False)
+            block.damage = None
+            segment.filled = segment.dirty = True
+            segment.summed = False
+
+    def __enter__(self) -> list[int]:
+        return self.offsets
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if pins := self._pins:
+            with self._monitor:
+                self._pins = None
+                if error:
+                    self._abandon(pins)
+                    return
+                if self.sums is not None and (segment := pins.segments[0]).pins == 1:
+                    segment.sums, segment.summed = self.sums, True
+                self._demand.unpin(pins)
+
+    def __del__(self) -> None:
+        if self._pins:
+            self._monitor.chores.append((self._abandon, self._pins))
+
+    def _abandon(self, pins: Pins) -> None:
+        self._pins = None
+        for block, was_blank, damage in self._unread:
+            block.set_blank(was_blank)
+            block.damage = damage
+            if block.segment.slab is None:
+                block.segment.filled = block.segment.dirty = False
+        self._demand.unpin(pins)

@@ -1,0 +1,172 @@
+"""The store's one lock, and the only place where a thread waits.
+
+All bookkeeping happens inside the monitor, on whichever thread is using the store. A helper thread
+steps in only while nobody is, such as during a long operation, to keep the drives busy.
+"""
+
+import contextlib
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any
+from weakref import WeakSet
+
+from swapstore.aio import Pipeline
+from swapstore.errors import StorageError, SwapError
+
+_WAIT_MS = 50  # between chances for Python to handle signals
+_TICK_SECONDS = 0.003
+
+_open_monitors: "WeakSet[Monitor]" = WeakSet()
+
+
+class Monitor:
+    def __init__(self, pipeline: Pipeline, advance: Callable[[], None]) -> None:
+        self.closed_because: str | None = None
+        self.stall_seconds = 0.0
+        self.stall_label: Callable[[], contextlib.AbstractContextManager[object]]
+        self.stall_label = contextlib.nullcontext
+        # Finalizers may run anywhere, even inside the monitor, so they only leave notes here.
+        self.chores: deque[tuple[Callable[[Any], None], object]] = deque()
+        self.owner: int | None = None
+        self.interrupted = False
+        self._pipeline = pipeline
+        self._advance = advance
+        self._lock = threading.Lock()
+        self._visited = False
+        self._waiters = 0
+        self._safe_error: BaseException | None = None
+        self._busy = threading.Event()
+        self._helper = threading.Thread(target=self._help, name="swapstore-helper", daemon=True)
+        self._helper.start()
+        _open_monitors.add(self)
+        _swap_interrupt_handler(signal.default_int_handler, _defer_interrupt)
+
+    def __enter__(self) -> None:
+        self.raise_if_closed()
+        me = threading.get_ident()
+        if self.owner == me:
+            raise SwapError(
+                "A signal handler or finalizer used the store while it was busy on the same "
+                "thread. Set a flag there, and use the store from the main loop."
+            )
+        try:
+            self._lock.acquire()
+            self.owner = me
+            self._catch_up()
+        except BaseException as error:
+            if self.owner == me:
+                self.__exit__(type(error), error, None)
+            raise
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error and not isinstance(error, SwapError) and error is not self._safe_error:
+            self.closed_because = self.closed_because or (
+                f"its bookkeeping was cut short by {error!r}. Resume from a checkpoint"
+            )
+        self._safe_error = None
+        if self._pipeline.running and not self._busy.is_set():
+            self._busy.set()
+        self.owner = None
+        self._lock.release()
+        if self.interrupted:
+            self._raise_interrupt()
+
+    def raise_if_closed(self) -> None:
+        if self.closed_because:
+            raise StorageError(f"This store cannot be used: {self.closed_because}.")
+
+    def wait(self) -> None:
+        """Leaves the monitor until a job finishes or `notify` is called, or for a moment."""
+        self._advance()
+        seen, started = self._pipeline.seen, time.perf_counter()
+        self._waiters += 1
+        self.owner = None
+        self._lock.release()
+        try:
+            self._raise_interrupt()
+            with self.stall_label():
+                self._pipeline.wait(seen, _WAIT_MS)
+        except BaseException as error:
+            self._reenter(started)
+            self._safe_error = error
+            raise
+        self._reenter(started)
+        self._catch_up()
+
+    def notify(self) -> None:
+        if self._waiters:
+            self._pipeline.wake()
+
+    def close(self, release: Callable[[], None]) -> None:
+        """Calls `release` with nobody inside. Those who wait then raise."""
+        self.closed_because = "it is closed"
+        self._busy.set()
+        # The garbage collector can get here from inside the monitor, or on the helper.
+        if self.owner == threading.get_ident() or threading.current_thread() is self._helper:
+            threading.Thread(target=self.close, args=(release,)).start()
+            return
+        # An exception from a signal handler can strand the lock, and closing must still work.
+        locked = self._lock.acquire(timeout=10)
+        try:
+            release()
+        finally:
+            if locked or self.owner is None:
+                self._lock.release()
+        self._helper.join(timeout=10)
+        _open_monitors.discard(self)
+        if not _open_monitors:
+            _swap_interrupt_handler(_defer_interrupt, signal.default_int_handler)
+
+    def _reenter(self, started: float) -> None:
+        self._lock.acquire()
+        self.owner = threading.get_ident()
+        self._waiters -= 1
+        self.stall_seconds += time.perf_counter() - started
+
+    def _catch_up(self) -> None:
+        self.raise_if_closed()
+        self._visited = True
+        chores = self.chores
+        while chores:
+            chore, argument = chores.popleft()
+            chore(argument)
+        self._pipeline.reap()
+
+    def _raise_interrupt(self) -> None:
+        if self.interrupted and threading.current_thread() is threading.main_thread():
+            self.interrupted = False
+            raise KeyboardInterrupt
+
+    def _help(self) -> None:
+        with contextlib.suppress(StorageError):
+            while self._busy.wait() and not self.closed_because:
+                self._visited = False
+                time.sleep(_TICK_SECONDS)
+                news = self._pipeline.counters.events != self._pipeline.seen
+                if self._visited or self._waiters or (self._pipeline.running and not news):
+                    continue
+                with self:
+                    self._advance()
+                    if not self._pipeline.running:
+                        self._busy.clear()
+
+
+def _defer_interrupt(number: int, frame: FrameType | None) -> None:
+    """Ctrl-C as usual, but held back for the microseconds in which the books do not balance."""
+    for monitor in _open_monitors:
+        if monitor.owner == threading.get_ident() and not monitor.interrupted:
+            monitor.interrupted = True
+            return
+    raise KeyboardInterrupt
+
+
+def _swap_interrupt_handler(old: Any, new: Any) -> None:
+    on_main = threading.current_thread() is threading.main_thread()
+    if on_main and signal.getsignal(signal.SIGINT) is old:
+        signal.signal(signal.SIGINT, new)

@@ -1,0 +1,31 @@
+"""A store's counters."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DriveStats:
+    path: str
+    read_bytes: int
+    written_bytes: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since the store opened, except for the sizes, which are as of now."""
+
+    read_bytes: int
+    written_bytes: int
+    resident_bytes: int  # in the pool
+    stored_bytes: int  # of all tensors, wherever they are
+    stall_seconds: float  # spent waiting for the drives or for updates
+    host_memory: int
+    disk_bytes: int  # swap space in use
+    requests: int
+    disk_busy_seconds: float  # with at least one request outstanding
+    update_seconds: float  # of computing, added up over the worker threads
+    prefetch_hits: int  # accesses to something that was fetched in time
+    prefetch_misses: int  # accesses that had to wait
+    io_errors: int
+    checksum_errors: int
+    drives: tuple[DriveStats, ...]

@@ -1,0 +1,150 @@
+"""Deferred updates: a native kernel run over several blocks, shard by shard.
+
+Operands that are in the pool are updated in place. The others stream through the staging buffers
+and never need a region of their own, so an update can be far larger than the pool.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from swapstore.aio import READ, SUM, WRITE, Failure, Job, Kernel, Operand, Pipeline
+from swapstore.store.blocks import Block, Fate, Segment
+from swapstore.store.drives import Drives
+from swapstore.store.residency import Residency
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """`count` elements of each block. The first block is the one that will be wanted next."""
+
+    blocks: list[Block]
+    written: list[bool]
+    count: int
+    kernel: Kernel
+
+    job: Job | None = None
+    done: bool = False
+    impatient: bool = False  # run it without waiting for its first block's turn in the pool
+
+
+class Updater:
+    def __init__(
+        self,
+        residency: Residency,
+        pipeline: Pipeline,
+        drives: Drives,
+        spare_room: int,
+        seal_fate: Callable[[Block], None],
+    ) -> None:
+        self.queue: deque[Update] = deque()  # may still hold some that were started out of turn
+        self.unfinished: dict[Update, None] = {}
+        self.running_bytes = 0
+        self._residency = residency
+        self._pipeline = pipeline
+        self._drives = drives
+        self._spare_room = spare_room
+        self._seal_fate = seal_fate
+
+    def add(self, update: Update) -> None:
+        for block in update.blocks:
+            block.update = update
+            block.segment.awaits_update = block.segment.slab is None
+        update.blocks[0].companions = update.blocks[1:]
+        self.unfinished[update] = None
+        self.queue.append(update)
+
+    def must_be_resident(self, update: Update) -> list[Segment]:
+        segments = dict.fromkeys(block.segment for block in update.blocks)
+        return [s for s in segments if s.slab is not None or not self._drives.files]
+
+    def can_start(self, update: Update) -> bool:
+        for block in update.blocks:
+            segment = block.segment
+            if segment.job or segment.arriving or (segment.slab is not None and not segment.filled):
+                return False
+            if not (segment.region or self._drives.files):
+                return False
+        return True
+
+    def promote(self, segment: Segment) -> bool:
+        """Places a segment if that takes nothing from prefetching."""
+        residency = self._residency
+        spare = residency.pool.free_bytes - segment.size
+        if residency.under_pressure and spare < self._spare_room:
+            return False
+        return residency.place_in_hole(segment)
+
+    def start(self, update: Update, urgent: bool = False) -> None:
+        """Raises, with nothing changed, if the drives have no room for the results."""
+        for block, written in zip(update.blocks, update.written, strict=True):
+            if written and not (block.segment.region or self.promote(block.segment)):
+                self._drives.reserve(block.segment)
+                self._residency.under_pressure = True
+        operands = [
+            self._begin(block, written, block.nbytes // update.count)
+            for block, written in zip(update.blocks, update.written, strict=True)
+        ]
+        lead = update.blocks[0].segment
+        lead.prefetched |= bool(lead.region and not lead.filled and not urgent)
+        self.running_bytes += _bytes_of(update)
+        finished = partial(self._finished, update, operands)
+        update.job = self._pipeline.submit(
+            operands, 0, update.count, finished, update.kernel, urgent
+        )
+        for block in update.blocks:
+            if block.segment.slab is None:
+                block.segment.job = update.job
+
+    def _begin(self, block: Block, written: bool, width: int) -> Operand:
+        segment, residency = block.segment, self._residency
+        segment.pins += 1
+        address = residency.address_of(segment) + block.offset if segment.region else 0
+        was_blank = block.blank
+        if written:
+            block.set_blank(False)
+        if segment.slab is not None:
+            if was_blank:
+                ctypes.memset(address, 0, block.nbytes)
+            segment.dirty |= written or was_blank
+            return address, 0, 0, width, 0
+        if was_blank:
+            segment.forget_contents()
+        flags = 0 if segment.filled else READ
+        if written and not address:
+            flags |= SUM | WRITE
+        elif written and residency.under_pressure:
+            flags |= SUM
+        return segment.operand(address, width, flags)
+
+    def _finished(self, update: Update, operands: list[Operand], failure: Failure | None) -> None:
+        update.done = True
+        update.job = None
+        del self.unfinished[update]
+        self.running_bytes -= _bytes_of(update)
+        error = failure and self._drives.explain(failure, update.blocks[failure.operand].segment)
+        for block, written, operand in zip(update.blocks, update.written, operands, strict=True):
+            segment = block.segment
+            address, *_, flags = operand
+            segment.pins -= 1
+            block.update = None
+            if segment.slab is None:
+                segment.job = None
+                segment.awaits_update = False
+                if address and not error:
+                    segment.filled = True
+                if address and written and segment.filled:
+                    segment.dirty = True
+                    segment.summed = bool(flags & SUM) and not error
+            if error and written:
+                block.damage = error
+            if block.fate is not Fate.KEEP:
+                self._seal_fate(block)
+
+
+def _bytes_of(update: Update) -> int:
+    return sum(block.nbytes for block in update.blocks)
