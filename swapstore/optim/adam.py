@@ -1,0 +1,261 @@
+"""Adam and AdamW whose step only queues the work.
+
+`step` settles everything that the update depends on (the norm, the clipping, the settings) and
+returns. The store then runs the updates in the order of the next forward pass, overlapped with it.
+Any access to a weight or its state waits for its own update, so the delay cannot be observed.
+"""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from swapstore.errors import ConfigError
+from swapstore.kernels import AdamArguments, AdamSettings
+from swapstore.optim.clipping import clip_factor, global_norm
+from swapstore.optim.state import MASTERS, LastWritten, complete_state, new_state, state_dtypes
+from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
+from swapstore.paging import internals, is_paged
+from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient
+from swapstore.paging.tensor import can_be_paged
+from swapstore.store import BlockStore, Update
+
+_REMAINDER = MASTERS[torch.bfloat16][0]
+
+
+class Adam(torch.optim.Adam):
+    """`torch.optim.Adam`, with `max_grad_norm` to clip by the global norm in the same pass.
+
+    Moments are fp32 and 16-bit weights get an fp32 master. A step whose gradients are not finite
+    is skipped, with a warning. `foreach` and `fused` are accepted and change nothing.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        for name in ("capturable", "differentiable"):
+            if options.get(name):
+                raise ConfigError(f"{name}=True is not supported; use torch.optim.Adam for it.")
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ConfigError(f"max_grad_norm={max_grad_norm!r} must be positive, or None.")
+        betas = (float(betas[0]), float(betas[1]))
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        self._step_supports_amp_scaling = False  # `fused` would have GradScaler skip unscaling
+        self.max_grad_norm = max_grad_norm
+        self.grad_norm: float | None = None  # at the last step, before clipping
+        self.skipped_steps = 0
+        self._last_written: dict[Tensor, LastWritten] = {}
+
+    @internals.never_compiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._step()
+        return loss
+
+    def _step(self) -> None:
+        work = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
+        gradients = [parameter.grad for parameter, _ in work]
+        if any(gradient.layout != torch.strided for gradient in gradients):
+            raise RuntimeError(
+                "Adam does not support sparse gradients. Use torch.optim.SparseAdam or SGD for "
+                "them, or make the embedding with sparse=False."
+            )
+        self.grad_norm = norm = global_norm(gradients)
+        if not math.isfinite(norm):
+            self.skipped_steps += 1
+            message = f"Skipping an optimizer step, because the gradients' norm is {norm}."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            return
+        factor = clip_factor(norm, self.max_grad_norm) if self.max_grad_norm else 1.0
+        self._update(work, factor)
+        if factor != 1.0:
+            for gradient in gradients:
+                scale_gradient(gradient, factor)
+
+    def _update(self, work: list[tuple[Tensor, dict[str, Any]]], factor: float) -> None:
+        if not work:
+            return
+        # Parameters that share memory have to be updated one after the other.
+        users = Counter(id(p._backing) for p, _ in work if is_paged(p))
+        arguments: dict[AdamSettings, AdamArguments] = {}
+        deferred: dict[BlockStore, list[Update]] = {}
+        immediate: list[tuple[list[Tensor], AdamSettings]] = []
+        alive = []  # temporary gradients must outlive the queueing of their updates
+        for parameter, group in work:
+            state = self.state[parameter]
+            self._void_edited_remainder(parameter)
+            operands: list[Any] = [parameter, _gradient_for(parameter)]
+            operands += complete_state(parameter, state, group["amsgrad"])
+            alive.append(operands)
+            if not parameter.numel():
+                continue
+            settings = _settings(parameter, group, state["step"].item() + 1, factor)
+            alone = is_paged(parameter) and users[id(parameter._backing)] == 1
+            if alone and parameter.dtype in FORMATS and can_defer(operands):
+                if (scale := operands[1]._backing.scale) != 1.0:
+                    settings = settings._replace(gradient_scale=settings.gradient_scale * scale)
+                if settings not in arguments:
+                    arguments[settings] = AdamArguments(settings)
+                update = deferred_update(operands, arguments[settings])
+                deferred.setdefault(operands[0]._backing.blocks, []).append(update)
+            else:
+                immediate.append((operands, settings))
+
+        for blocks, updates in deferred.items():
+            blocks.update(updates, key=id(self))
+        for operands, settings in immediate:
+            if operands[0].dtype in FORMATS:
+                update_now(operands, AdamArguments(settings))
+            else:
+                update_with_torch(operands, settings)
+        parameters = [parameter for parameter, _ in work]
+        torch.autograd.graph.increment_version(parameters)
+        for parameter in parameters:
+            self.state[parameter]["step"] += 1
+            self._watch_for_edits(parameter)
+
+    def _watch_for_edits(self, parameter: Tensor) -> None:
+        if parameter.dtype == torch.bfloat16 and _REMAINDER in self.state.get(parameter, ()):
+            self._last_written[parameter] = LastWritten(parameter)
+
+    def _void_edited_remainder(self, parameter: Tensor) -> None:
+        last_written = self._last_written.get(parameter) if self._last_written else None
+        if last_written:
+            remainder = self.state[parameter].get(_REMAINDER)
+            if remainder is not None and remainder.shape == parameter.shape:
+                last_written.void_edited(parameter, remainder)
+            del self._last_written[parameter]
+
+    def _settle_masters(self) -> None:
+        """Makes the state stand by itself, with no edit of a weight left to be noticed."""
+        with torch.no_grad():
+            for parameter in list(self._last_written):
+                self._void_edited_remainder(parameter)
+                self._watch_for_edits(parameter)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._settle_masters()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, which would however round the moments to the parameters' dtype."""
+        loaded: dict[Tensor, dict[str, Tensor]] = {}
+
+        def take_tensors(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            ids = [index for group in given["param_groups"] for index in group["params"]]
+            parameters = [p for group in self.param_groups for p in group["params"]]
+            rest = dict(given["state"])
+            for index, parameter in zip(ids, parameters, strict=False):
+                if index in rest and len(ids) == len(parameters):
+                    loaded[parameter], rest[index] = _adopt(parameter, rest[index], index)
+            return given | {"state": rest}
+
+        def put_tensors(_: object) -> None:
+            self._last_written.clear()
+            for parameter, tensors in loaded.items():
+                state = self.state[parameter]
+                state.update(tensors)
+                if "step" in state:
+                    state["step"] = state["step"].to("cpu", torch.float32, copy=True)
+                self._watch_for_edits(parameter)
+
+        with (
+            self.register_load_state_dict_pre_hook(take_tensors),
+            self.register_load_state_dict_post_hook(put_tensors, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle_masters()
+        own = {name: vars(self)[name] for name in ("max_grad_norm", "grad_norm", "skipped_steps")}
+        return super().__getstate__() | own
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._last_written = {}
+        for parameter in self.state:
+            if isinstance(parameter, Tensor):
+                self._watch_for_edits(parameter)
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, with the additions of `swapstore.Adam`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+
+def _settings(parameter: Tensor, group: dict[str, Any], step: float, factor: float) -> AdamSettings:
+    beta1, beta2 = group["betas"]
+    return AdamSettings(
+        FORMATS.get(parameter.dtype, -1),
+        step,
+        float(group["lr"]),
+        float(beta1),
+        float(beta2),
+        float(group["eps"]),
+        float(group["weight_decay"]),
+        bool(group["decoupled_weight_decay"]),
+        bool(group["amsgrad"]),
+        -factor if group["maximize"] else factor,
+    )
+
+
+def _gradient_for(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    assert gradient is not None
+    if gradient.dtype != parameter.dtype:
+        raise ConfigError(
+            f"A {parameter.dtype} parameter has a {gradient.dtype} gradient, which swapstore's "
+            "Adam does not support. Leave `grad_dtype` unset."
+        )
+    if is_paged(parameter) and can_be_paged(gradient):
+        return paged_gradient(parameter, gradient)
+    return gradient
+
+
+def _adopt(
+    parameter: Tensor, state: dict[str, Any], index: object
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Splits a loaded state into our own copies of its tensors, and the rest."""
+    tensors, rest = {}, dict(state)
+    masters = {name: rest.pop(name) for name, _ in MASTERS.values() if name in rest}
+    for name, dtype in state_dtypes(parameter, amsgrad=True).items():
+        value = rest.pop(name, masters.get(name))
+        if value is None or (name in masters and value.dtype != dtype):
+            continue
+        if value.shape != parameter.shape:
+            raise ValueError(
+                f"The loaded {name} of parameter {index} has shape {tuple(value.shape)}, "
+                f"and the parameter {tuple(parameter.shape)}."
+            )
+        with torch.no_grad():
+            tensors[name] = new_state(parameter, name, dtype).copy_(value)
+    return tensors, rest

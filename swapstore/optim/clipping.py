@@ -1,0 +1,45 @@
+"""Clipping by the global norm, from sums that were noted as the gradients were paged."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from swapstore.paging.gradients import scale_gradient, square_sum
+
+
+def global_norm(gradients: Sequence[Tensor]) -> float:
+    # Correctly rounded, so the order of the parameters does not matter.
+    sums = [square_sum(gradient) for gradient in gradients]
+    return math.sqrt(math.fsum(sums) if all(map(math.isfinite, sums)) else sum(sums))
+
+
+def clip_factor(norm: float, max_norm: float) -> float:
+    factor = max_norm / (norm + 1e-6)
+    return 1.0 if factor > 1.0 else factor  # NaN stays NaN, as in torch
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`. For the 2-norm it moves no bytes to or from disk."""
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    if float(norm_type) != 2.0:
+        return torch.nn.utils.clip_grad_norm_(
+            parameters, max_norm, norm_type, error_if_nonfinite, foreach
+        )
+    norm = global_norm(gradients)
+    if error_if_nonfinite and not math.isfinite(norm):
+        raise RuntimeError(f"The gradients' norm is non-finite ({norm}), so it cannot be clipped.")
+    factor = clip_factor(norm, float(max_norm))
+    if factor != 1.0:
+        for gradient in gradients:
+            scale_gradient(gradient, factor)
+    wide = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients)
+    return torch.tensor(norm, dtype=torch.float64 if wide else torch.float32)

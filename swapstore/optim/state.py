@@ -1,0 +1,92 @@
+"""A parameter's Adam state: its moments, and the fp32 master of a 16-bit weight.
+
+An fp32 weight is its own master. An fp16 weight has a whole one beside it. A bf16 weight is the
+upper half of its master, so only the lower half, the *remainder*, is stored.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swapstore.paging import internals, is_paged
+from swapstore.paging.backing import Snapshot
+from swapstore.paging.tensor import alias, alias_like
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+MAXIMUM = "max_exp_avg_sq"
+MASTERS = {
+    torch.bfloat16: ("master_remainder", torch.int16),
+    torch.float16: ("master", torch.float32),
+}
+
+
+def state_dtypes(parameter: Tensor, amsgrad: bool) -> dict[str, torch.dtype]:
+    """The state's tensors, in the kernel's order."""
+    moment = torch.promote_types(parameter.dtype, torch.float32)
+    dtypes = dict.fromkeys(MOMENTS, moment)
+    if parameter.dtype in MASTERS:
+        dtypes.update([MASTERS[parameter.dtype]])
+    return dtypes | ({MAXIMUM: moment} if amsgrad else {})
+
+
+def new_state(parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+    """Zeros, laid out like the parameter, and paged if that is."""
+    if not is_paged(parameter):
+        return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
+    layout = (
+        parameter if internals.is_dense(parameter) else torch.empty(parameter.shape, device="meta")
+    )
+    nbytes = parameter.numel() * dtype.itemsize
+    backing = parameter._backing.derive(nbytes, f"{name} of", name)
+    return alias(backing, dtype, parameter.shape, layout.stride())
+
+
+def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> list[Tensor]:
+    """Returns the state's tensors, after making those that are missing or of another dtype."""
+    if "step" not in state:
+        state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+    tensors = []
+    for name, dtype in state_dtypes(parameter, amsgrad).items():
+        value = state.get(name)
+        if value is not None and value.shape != parameter.shape:
+            raise RuntimeError(
+                f"{name} has shape {tuple(value.shape)} and its parameter {tuple(parameter.shape)}. "
+                "After resizing a parameter, make a new optimizer."
+            )
+        if value is None or value.dtype != dtype or is_paged(parameter) > is_paged(value):
+            state[name] = new_state(parameter, name, dtype)
+            # A master that another optimizer has cast is no longer one. Zeros say "as the weight".
+            if value is not None and (value.dtype == dtype or name.endswith(("avg", "sq"))):
+                state[name].copy_(value)
+        tensors.append(state[name])
+    return tensors
+
+
+class LastWritten:
+    """A bf16 weight as Adam left it. Where the user has changed it since, its remainder is void:
+    beside a zeroed weight it would make NaN. Elsewhere it must stay, or a `clamp_` after every
+    step would erase all updates smaller than bf16 can show."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._layout = torch.empty_strided(
+            parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
+        )
+        self._offset = int(parameter.storage_offset())
+        self._values: Snapshot | Tensor = (
+            Snapshot(parameter._backing) if is_paged(parameter) else parameter.detach().clone()
+        )
+
+    def void_edited(self, parameter: Tensor, remainder: Tensor) -> None:
+        values, layout = self._values, self._layout
+        if isinstance(values, Snapshot):
+            same_place = is_paged(parameter) and parameter._backing is values.backing
+            place = parameter.stride(), parameter.storage_offset()
+            if same_place and place == (layout.stride(), self._offset):
+                return
+            values = alias_like(values.backing, layout, self._offset)
+        if parameter.shape == values.shape and parameter.dtype == values.dtype:
+            edited = parameter.detach().view(torch.int16) != values.view(torch.int16)
+            remainder.masked_fill_(edited, 0)
+        else:
+            remainder.zero_()

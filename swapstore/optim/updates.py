@@ -1,0 +1,83 @@
+"""The three ways of applying one parameter's update, from the fastest to the most general."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from swapstore import kernels
+from swapstore.aio import Kernel
+from swapstore.kernels import AdamArguments, AdamSettings
+from swapstore.paging import internals, is_paged
+from swapstore.paging.tensor import PagedTensor, can_be_paged, covers_backing
+from swapstore.store import Update
+
+
+def same_order(first: Tensor, second: Tensor) -> bool:
+    """Whether two dense tensors of one shape have their elements in the same order in memory."""
+    if first.stride() == second.stride():
+        return True
+    strides = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return all(size == 1 or one == other for size, one, other in strides)
+
+
+def can_defer(operands: Sequence[Tensor]) -> bool:
+    """Whether each operand is a whole block of one store, in the same order as the weight."""
+    weight = operands[0]
+    for tensor in operands:
+        if not (is_paged(tensor) and covers_backing(tensor) and same_order(tensor, weight)):
+            return False
+        if tensor._backing.loan is not None:
+            tensor._backing.repay()
+        if tensor._backing.loan is not None or tensor._backing.store is not weight._backing.store:  # type: ignore[attr-defined]
+            return False
+    return True
+
+
+def deferred_update(operands: Sequence[PagedTensor], arguments: AdamArguments) -> Update:
+    """The gradient's pending scale must be part of `arguments`."""
+    written = [index != 1 for index in range(len(operands))]
+    for tensor, changes in zip(operands, written, strict=True):
+        if changes:
+            tensor._backing.before_reading()
+            tensor._backing.before_writing()
+    kernel = Kernel(kernels.ADAM_FUNCTION, arguments.address, arguments)
+    return Update([t._backing.block for t in operands], written, operands[0].numel(), kernel)
+
+
+def update_now(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
+    """Runs the same kernel on this thread, on copies of whatever it cannot address."""
+    weight = operands[0]
+    order = weight if internals.is_dense(weight) else torch.empty(weight.shape, device="meta")
+
+    def addressable(tensor: Tensor) -> Tensor:
+        if can_be_paged(tensor) and same_order(tensor, order):
+            return tensor
+        copy = torch.empty_strided(order.shape, order.stride(), dtype=tensor.dtype, device="cpu")
+        return copy.copy_(tensor)
+
+    reals = [addressable(tensor) for tensor in operands]
+    arguments.run([real.data_ptr() for real in reals], weight.numel())
+    for index, (tensor, real) in enumerate(zip(operands, reals, strict=True)):
+        if real is not tensor and index != 1:
+            tensor.copy_(real)
+
+
+def update_with_torch(operands: Sequence[Tensor], settings: AdamSettings) -> None:
+    """For fp64 and complex weights, which the kernel does not take."""
+    weight, gradient, mean, square, *maximum = (
+        torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in operands
+    )
+    gradient = gradient * settings.gradient_scale
+    if settings.decoupled:
+        weight.mul_(1 - settings.lr * settings.weight_decay)
+    elif settings.weight_decay:
+        gradient.add_(weight, alpha=settings.weight_decay)
+    mean.lerp_(gradient, 1 - settings.beta1)
+    square.mul_(settings.beta2).addcmul_(gradient, gradient, value=1 - settings.beta2)
+    if maximum:
+        square = torch.maximum(maximum[0], square, out=maximum[0])
+    root = square.sqrt() / math.sqrt(1 - settings.beta2**settings.step)
+    step_size = settings.lr / (1 - settings.beta1**settings.step)
+    weight.addcdiv_(mean, root.add_(settings.eps), value=-step_size)

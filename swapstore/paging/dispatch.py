@@ -1,0 +1,255 @@
+"""`__torch_dispatch__` for paged tensors: each operator is sorted once into a way of running it.
+
+Views cost no I/O and stay paged, so autograd saves handles instead of weights. Other results are
+ordinary tensors, except where they would add up to a copy of the model: optimizer state, the
+results of `Module.to`, and autocast's casts.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swapstore.errors import SwapError
+from swapstore.paging import internals
+from swapstore.paging.internals import Operator
+from swapstore.paging.operands import Args, Call, Kwargs, can_lease, map_tensors, run_leased
+from swapstore.paging.tensor import (
+    PagedTensor,
+    TiledTensor,
+    alias_like,
+    can_be_paged,
+    covers_backing,
+    is_paged,
+    page_copy,
+    span_bytes,
+)
+from swapstore.paging.tiles import RANDOM_FILLS, run_oversize
+
+Handler = Callable[[Operator, Args, Kwargs], Any]
+aten = torch.ops.aten
+
+
+def _names(names: str) -> set[str]:
+    return {f"aten::{name}" for name in names.split()}
+
+
+_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_BLANK_FACTORIES = _names("empty_like zeros_like new_empty new_zeros new_empty_strided")
+_FACTORIES = _BLANK_FACTORIES | _names(
+    "ones_like full_like new_ones new_full rand_like randn_like randint_like"
+)
+_METADATA_ONLY = _names("is_pinned is_same_size is_set_to _has_same_storage_numel")
+_OVERWRITES = _names("copy_ fill_ zero_") | RANDOM_FILLS
+_RESIZES = _names("resize_ resize_as_ set_")
+_LISTWISE = ("aten::_foreach_", "aten::_fused_ada", "aten::_fused_sgd", "aten::_amp_foreach_")
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+@internals.never_compiled
+def _dispatch(
+    cls: type, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+) -> Any:
+    return _handler_for(operator)(operator, args, kwargs or {})
+
+
+@functools.cache
+def _handler_for(operator: Operator) -> Handler:
+    name = internals.name_of(operator)
+    writes = internals.written_arguments(operator)
+    # These write without their schemas saying so.
+    names = list(enumerate(internals.argument_names(operator)))
+    if operator.namespace == "c10d":
+        writes = names
+    elif "batch_norm" in name and "backward" not in name:
+        writes += [(i, argument) for i, argument in names if argument in _RUNNING_STATISTICS]
+    compute = functools.partial(_compute, writes, name in _OVERWRITES)
+
+    if name in _RESIZES:
+        return _resize
+    if torch.Tag.inplace_view in operator.tags or name in _METADATA_ONLY:
+        return _on_metadata
+    if internals.is_composite(operator):
+        return internals.decompose  # only seen in inference mode, where autograd has not done it
+    if operator.is_view or name in _UNDECLARED_VIEWS:
+        return _view
+    if name in _FACTORIES:
+        return _create
+    if name.startswith(_LISTWISE):
+        return functools.partial(_one_by_one, compute)
+    special = {
+        aten.clone.default: _copy,
+        aten._to_copy.default: _copy,
+        aten.zero_.default: _zero,
+        aten.mul_.Tensor: _scale,
+    }
+    return functools.partial(special[operator], compute) if operator in special else compute
+
+
+def _compute(
+    writes: list[tuple[int, str]], overwrites: bool, operator: Operator, args: Args, kwargs: Kwargs
+) -> Any:
+    call = Call(operator, args, kwargs, writes, overwrites)
+    paged = [tensor for tensor in call.tensors() if isinstance(tensor, PagedTensor)]
+    if not paged:
+        return operator(*args, **kwargs)
+    return run_leased(call, paged) if can_lease(paged) else run_oversize(call, paged)
+
+
+def _on_metadata(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    with internals.below_dispatch():
+        return operator(*args, **kwargs)
+
+
+def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    source = args[0]
+    if not isinstance(source, PagedTensor):
+        return _compute([], False, operator, args, kwargs)
+    backing = source._backing
+    cls = TiledTensor if backing.oversize else PagedTensor
+
+    def wrap(plain: Tensor) -> PagedTensor:
+        view = internals.retype(cls, plain)
+        view._backing = backing
+        return view
+
+    # torch's own view kernels touch no data, so they can run on the memoryless storage.
+    with internals.below_dispatch():
+        return map_tensors(wrap, operator(*args, **kwargs))
+
+
+def _resize(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    target, *others = args
+    if internals.name_of(operator) != "aten::set_":
+        if not is_paged(target):
+            return _on_metadata(operator, args, kwargs)
+        if tuple(getattr(others[0], "shape", others[0])) == target.shape:
+            return target
+    name = next(value for value in args if is_paged(value))._backing.block.name
+    raise SwapError(
+        f"{operator} would change the memory behind {name}, which is paged. "
+        "Assign a new tensor to its `.data` instead."
+    )
+
+
+def _pages_results(source: PagedTensor, layout: Tensor) -> bool:
+    if not layout.dim():
+        return False
+    return internals.making_training_state() or (
+        source._backing.oversize and internals.in_backward()
+    )
+
+
+def _layout_of(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """What a factory would return, on the meta device; None if that could not be paged."""
+    device, layout = kwargs.get("device"), kwargs.get("layout")
+    if (device and device.type != "cpu") or layout not in (None, torch.strided):
+        return None
+    options = kwargs | {"device": torch.device("meta"), "pin_memory": None}
+    result: Tensor = _on_metadata(operator, args, options)
+    return result
+
+
+def _create(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    source = args[0]
+    if internals.name_of(operator) in _BLANK_FACTORIES:
+        empty = aten.empty_like.default if operator is aten.zeros_like.default else operator
+        layout = _layout_of(empty, args, kwargs)
+        if layout is not None and _pages_results(source, layout):
+            return alias_like(
+                source._backing.derive(span_bytes(layout), "state of", "state"), layout
+            )
+    return _page_result(source, _on_metadata(operator, args, kwargs))
+
+
+def _page_result(source: Tensor, result: Tensor) -> Tensor:
+    if is_paged(source) and can_be_paged(result) and _pages_results(source, result):
+        return page_copy(result, source._backing.derive(span_bytes(result), "state of", "state"))
+    return result
+
+
+def _copy(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    source: PagedTensor = args[0]
+    backing = source._backing
+    options = {name: value for name, value in kwargs.items() if name != "non_blocking"}
+    layout = _layout_of(aten.empty_like.default, args, options)
+    if layout is not None and _pages_results(source, layout):
+        copy = backing.derive(layout.nbytes, "a copy of", "copies")
+    elif layout is not None and _is_autocast(source, layout):
+        copy = backing.derive(layout.nbytes, "the cast of", "casts", recurs=True)
+    elif can_lease([source]):
+        return compute(operator, args, kwargs)
+    else:
+        return _on_metadata(aten.empty_like.default, args, options).copy_(source)
+    return alias_like(copy, layout).copy_(source)
+
+
+def _is_autocast(source: PagedTensor, layout: Tensor) -> bool:
+    """Autocast keeps each weight's cast until it exits, and autograd keeps it until backward."""
+    lowered = layout.dtype == torch.get_autocast_dtype("cpu") != source.dtype
+    return lowered and source.dim() > 1 and internals.in_autocast()
+
+
+def _zero(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    (target,) = args
+    if target._backing.loan is not None or not covers_backing(target):
+        return compute(operator, args, kwargs)
+    target._backing.clear()
+    return target
+
+
+def _scale(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Scaling a gradient, as clipping does, is put off: our Adam gets it for nothing."""
+    target, factor = args
+    if type(factor) is Tensor and not factor.dim() and factor.dtype == torch.float32:
+        factor = factor.item()
+    if is_paged(target) and isinstance(factor, float) and math.isfinite(factor):
+        backing = target._backing
+        idle = backing.loan is None and backing.scale == 1.0 and not backing.snapshots
+        if (
+            backing.is_gradient
+            and idle
+            and target.dtype == torch.float32
+            and covers_backing(target)
+        ):
+            backing.scale, backing.scale_dtype = factor, target.dtype
+            return target
+    return compute(operator, args, kwargs)
+
+
+def _one_by_one(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """These name all of a model's tensors at once, which no pool could hold."""
+    count = len(args[0])
+    # A tensor of scalars, one per item, rather than one tensor for all.
+    names = internals.argument_names(operator)
+
+    def item(name: str, value: Any, index: int) -> Any:
+        listed = isinstance(value, list | tuple) or name == "scalars"
+        return value[index : index + 1] if listed and len(value) else value
+
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, list | tuple) and len(value) not in (0, count):
+            raise RuntimeError(f"{operator} needs lists of one length: {count} and {len(value)}")
+    results = []
+    for index in range(count):
+        item_args = [item(name, value, index) for name, value in zip(names, args, strict=False)]
+        item_kwargs = {name: item(name, value, index) for name, value in kwargs.items()}
+        if operator is aten._foreach_zero_.default:
+            result = None
+            args[0][index].zero_()
+        else:
+            result = compute(operator, item_args, item_kwargs)
+        results.append(map_tensors(functools.partial(_page_result, args[0][index]), result))
+    if results[0] is None:
+        return None
+    if isinstance(results[0], tuple):
+        return tuple(
+            [part for parts in column for part in parts] for column in zip(*results, strict=True)
+        )
+    return [part for parts in results for part in parts]
+
+
+PagedTensor.__torch_dispatch__ = classmethod(_dispatch)

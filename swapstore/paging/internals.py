@@ -1,0 +1,185 @@
+"""Every use of torch's private API in `paging`, so that a torch upgrade has one file to check."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+Operator = torch._ops.OpOverload
+T = TypeVar("T", bound=torch.Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+below_dispatch = _C._DisableTorchDispatch
+below_torch_function = _C.DisableTorchFunctionSubclass
+no_torch_function = _C._disabled_torch_function_impl
+no_torch_dispatch = torch.Tensor.__torch_dispatch__
+retype: Callable[[type[T], torch.Tensor], T] = torch.Tensor._make_subclass
+# The attributes as torch implements them, for subclasses that override them.
+base_data = _C.TensorBase.data
+base_grad = _C.TensorBase.grad
+
+
+def make_wrapper(
+    cls: type[T],
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    nbytes: int,
+) -> T:
+    """A CPU tensor whose storage has a size but no memory."""
+    return torch.Tensor._make_wrapper_subclass(  # type: ignore[no-any-return]
+        cls, shape, strides, offset, dtype=dtype, device="cpu", storage_size=nbytes
+    )
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor, cls: type[torch.Tensor]) -> None:
+    """Gives a leaf the contents of `other`. It keeps its identity, attributes, hooks and grad."""
+    hooks = tensor._backward_hooks
+    accumulate_hooks = tensor._post_accumulate_grad_hooks
+    gradient, requires_grad = tensor.grad, tensor.requires_grad
+    if requires_grad and tensor._use_count() > 1:
+        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
+    if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
+        other.grad_dtype = tensor.grad_dtype
+    tensor.grad = None
+    other.requires_grad = requires_grad
+    _C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = cls, tensor.__class__
+    if hooks is not None:
+        tensor._backward_hooks = hooks
+    if accumulate_hooks is not None:
+        tensor._post_accumulate_grad_hooks = accumulate_hooks
+    base_grad.__set__(tensor, gradient)
+
+
+def _refuse_old_graph(gradients: object) -> None:
+    raise RuntimeError(
+        "This graph was built before its parameters were paged or materialized, so its gradients "
+        "would be lost. Run the forward pass again."
+    )
+
+
+def accumulate_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., None]]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor uses this one's storage."""
+    storage = tensor.untyped_storage()  # counts as one user itself
+    return bool(_C._storage_Use_Count(storage._cdata) > 2)
+
+
+def trade_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Every tensor on either storage sees the other's memory from now on."""
+    if not hasattr(first, "_swap_data_ptr_"):
+        raise NotImplementedError(f"`resident` needs a newer torch than {torch.__version__}.")
+    first._swap_data_ptr_(second)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill a stretch of memory exactly, in any order."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def name_of(operator: Operator) -> str:
+    """Such as "aten::add_"."""
+    return operator._schema.name
+
+
+def written_arguments(operator: Operator) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def argument_names(operator: Operator) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether on the CPU it only calls other operators."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and has_kernel(name, _COMPOSITE)
+        and not has_kernel(name, _C.DispatchKey.CPU)
+    )
+
+
+def decompose(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # `Operator.decompose` prefers Python rewrites, which may round differently.
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def wait_for_collective(result: object) -> None:
+    for part in result if isinstance(result, tuple) else (result,):
+        if isinstance(part, torch.ScriptObject):
+            torch.distributed.Work.unbox(part).wait()
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def in_autocast() -> bool:
+    """Unlike `torch.is_autocast_enabled`, also true below autocast's own dispatch key."""
+    torch.autocast_increment_nesting()
+    return bool(torch.autocast_decrement_nesting())
+
+
+_STATE_MAKERS = {
+    torch.optim.Optimizer.profile_hook_step(lambda: None).__code__,
+    torch.optim.Optimizer._process_value_according_to_param_policy.__code__,
+    torch.nn.Module._apply.__code__,
+}
+
+
+def making_training_state() -> bool:
+    """Whether this thread is inside an optimizer's `step` or `load_state_dict`, or `Module.to`.
+
+    Looking at the stack needs no global hooks, and leaves no flag set after an exception.
+    """
+    if torch.is_grad_enabled():
+        return False
+    frame = sys._getframe().f_back
+    while frame and frame.f_code not in _STATE_MAKERS:
+        frame = frame.f_back
+    return frame is not None
+
+
+def never_compiled(function: F) -> F:
+    """As `torch.compiler.disable`, without its cost per call or its slow import."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Has `check(target, value)` called for `target.data = value`, if either is a subclass."""
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def compatible(target: torch.Tensor, value: torch.Tensor) -> Any:
+        check(target, value)
+        return decompose(operator, (target, value), {})
+
+    _library.impl(operator, compatible, "PythonTLSSnapshot")

@@ -1,0 +1,198 @@
+"""Paging a model in place, while it is built or afterwards, and turning it back."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
+
+from swapstore import kernels
+from swapstore.errors import ConfigError
+from swapstore.log import announce
+from swapstore.paging import heap, internals
+from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
+from swapstore.paging.tensor import (
+    OWN_ATTRIBUTES,
+    PagedTensor,
+    alias_like,
+    byte_range,
+    can_be_paged,
+    is_paged,
+    paged_class,
+    view_on,
+)
+from swapstore.sizes import format_size
+from swapstore.store import Store, blocks_of
+
+Model = TypeVar("Model", bound=nn.Module)
+Device = torch.device | str | int | None
+
+_RETRIED = 8  # how many of the latest shared parameters `building` looks at again
+_SHARED_ALIGNMENT = 16  # of the widest dtype
+
+
+def offload(
+    model: Model, store: Store, device: Device = None, device_memory: int | str | None = None
+) -> Model:
+    """Moves a model's parameters into the store, in place, and returns the model.
+
+    Parameter objects keep their identity, so an optimizer made earlier still works. Buffers stay
+    in RAM, and meta, lazy and already paged parameters are left as they are.
+    """
+    _check_arguments(store, device, device_memory)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"offload takes a torch.nn.Module, not {type(model).__name__}.")
+    if page_parameters(model.named_parameters(), store):
+        _summarize([model], store)
+    _name_blocks(model)
+    return model
+
+
+@contextlib.contextmanager
+def building(
+    store: Store, device: Device = None, device_memory: int | str | None = None
+) -> Iterator[None]:
+    """Inside this context, each parameter that this thread gives a module goes to the store."""
+    _check_arguments(store, device, device_memory)
+    thread = threading.get_ident()
+    parents: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+    children: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+    # Paging a parameter whose memory another tensor shares would hide that tensor's later edits.
+    shared: list[tuple[str, Tensor]] = []
+
+    def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if threading.get_ident() == thread and can_be_paged(parameter):
+            parents[id(module)] = module
+            recent = [*shared[-_RETRIED:], (f"{type(module).__name__}.{name}", parameter)]
+            alone = [not internals.shares_storage(tensor) for _, tensor in recent]
+            shared[-_RETRIED:] = [
+                pair for pair, free in zip(recent, alone, strict=True) if not free
+            ]
+            page_parameters([pair for pair, free in zip(recent, alone, strict=True) if free], store)
+
+    def on_module(module: nn.Module, name: str, child: nn.Module | None) -> None:
+        if threading.get_ident() == thread and child is not None:
+            parents[id(module)], children[id(child)] = module, child
+
+    with (
+        module_hooks.register_module_parameter_registration_hook(on_parameter),
+        module_hooks.register_module_module_registration_hook(on_module),
+    ):
+        yield
+    page_parameters(shared, store)
+    heap.trim()
+    roots = [module for key, module in parents.items() if key not in children]
+    for root in roots:
+        _name_blocks(root)
+    _summarize(roots, store)
+
+
+def materialize(model: Model) -> Model:
+    """Turns a paged model into an ordinary one, in place, and returns it."""
+    memories: dict[Backing, Tensor] = {}
+
+    def ordinary(tensor: PagedTensor) -> Tensor:
+        backing = tensor._backing
+        if backing not in memories:
+            memories[backing] = new_bytes(backing.nbytes)
+            backing.read(0, backing.nbytes, memories[backing], cache=False)
+        return view_on(memories[backing], tensor)
+
+    for parameter in model.parameters():
+        if is_paged(parameter.grad):
+            parameter.grad = ordinary(parameter.grad)
+        if is_paged(parameter):
+            with torch.inference_mode(parameter.is_inference()):
+                internals.become(parameter, ordinary(parameter), parameter._ordinary_class)
+            stop_paging_gradients(parameter)
+            for name in OWN_ATTRIBUTES:
+                vars(parameter).pop(name, None)
+    return model
+
+
+def store_of(parameters: Iterable[Tensor]) -> Store | None:
+    """The store of the first paged parameter."""
+    return next((p._backing.store for p in parameters if is_paged(p)), None)
+
+
+def page_parameters(named: Iterable[tuple[str, Tensor]], store: Store) -> int:
+    """Pages those that can be, in place, and returns how many. Shared memory stays shared."""
+    by_storage: dict[int, dict[int, tuple[str, Tensor]]] = {}
+    for name, parameter in named:
+        if can_be_paged(parameter):
+            sharers = by_storage.setdefault(internals.storage_key(parameter), {})
+            sharers[id(parameter)] = name, parameter
+    for sharers in by_storage.values():
+        cluster: list[tuple[str, Tensor]] = []
+        cluster_end = 0
+        for name, parameter in sorted(sharers.values(), key=lambda pair: byte_range(pair[1])):
+            first, end = byte_range(parameter)
+            if cluster and first >= cluster_end:
+                _page_overlapping(cluster, cluster_end, store)
+                cluster = []
+            cluster.append((name, parameter))
+            cluster_end = max(cluster_end, end)
+        _page_overlapping(cluster, cluster_end, store)
+    return sum(map(len, by_storage.values()))
+
+
+def _page_overlapping(named: list[tuple[str, Tensor]], end: int, store: Store) -> None:
+    name, lowest = named[0]
+    first = byte_range(lowest)[0]
+    if len(named) > 1:
+        first -= first % _SHARED_ALIGNMENT
+    backing = Backing(store, end - first, name, "weights")
+    backing.write(0, end - first, new_bytes(0).set_(lowest.untyped_storage())[first:end])
+    for _, parameter in named:
+        offset = (byte_range(parameter)[0] - first) // parameter.itemsize
+        with torch.inference_mode(parameter.is_inference()):
+            paged = alias_like(backing, parameter, offset)
+            internals.become(parameter, paged, paged_class(backing, type(parameter)))
+        assert is_paged(parameter)
+        parameter._backing = backing
+        parameter._is_param = True
+        gradient = parameter.grad
+        if gradient is not None and not gradient.requires_grad and can_be_paged(gradient):
+            parameter.grad = paged_gradient(parameter, gradient)
+
+
+def _check_arguments(store: Store, device: Device, device_memory: int | str | None) -> None:
+    blocks_of(store).monitor.raise_if_closed()
+    if device_memory is not None or (device is not None and str(device) not in ("cpu", "cpu:0")):
+        raise ConfigError(
+            f"device={device!r}, device_memory={device_memory!r}: "
+            "this version of swapstore computes on the CPU only."
+        )
+    heap.tune()
+
+
+def _name_blocks(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if is_paged(parameter):
+            parameter._backing.block.rename(name)
+
+
+def _summarize(models: list[nn.Module], store: Store) -> None:
+    parameters = {id(p): p for model in models for p in model.parameters()}.values()
+    paged = [p for p in parameters if is_paged(p) and p._backing.store is store]
+    if not paged:
+        return
+    blocks = blocks_of(store)
+    files = blocks.drives.files
+    where = ", ".join(repr(str(file.folder)) for file in files) or "RAM only"
+    pool = f"{format_size(blocks.budget)} pool, {'pinned' if blocks.arena.locked else 'not pinned'}"
+    direct = "direct" if all(file.direct for file in files) else "buffered"
+    io = f"{blocks.pipeline.backend}, {direct}" if files else "none"
+    skipped = len(parameters) - len(paged)
+    announce(
+        f"swapstore: paging {sum(p.numel() for p in paged):,} parameters "
+        f"({len(paged):,} tensors, {format_size(sum(p.nbytes for p in paged))}"
+        f"{f'; {skipped:,} other tensors are not paged' if skipped else ''}) "
+        f"with their gradients and optimizer state to {where}; {pool}; I/O: {io}; "
+        f"SIMD: {kernels.LEVELS[kernels.level]}"
+    )

@@ -1,0 +1,204 @@
+"""Runs one operation on real memory: the pool's under a lease, or else a copy outside it."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from swapstore.errors import BudgetError, SwapError
+from swapstore.paging import internals
+from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.tensor import (
+    PagedTensor,
+    alias_like,
+    byte_range,
+    covers_backing,
+    span_bytes,
+    view_on,
+)
+from swapstore.sizes import MIB, format_size
+from swapstore.store import Access, Block, BlockStore
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+_ALIGNMENT = 64  # a copy keeps its offset from this, as some kernels' rounding depends on it
+
+
+class Call(NamedTuple):
+    operator: internals.Operator
+    args: Args
+    kwargs: Kwargs
+    writes: Sequence[tuple[int, str]] = ()  # positions and names of the arguments it changes
+    overwrites: bool = False  # it sets every element of its first argument, and reads none
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((*self.args, *self.kwargs.values()))
+
+    def written(self) -> list[Tensor]:
+        args, kwargs = self.args, self.kwargs
+        return tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in self.writes)
+
+    def replacing(self, replace: Callable[[Tensor], Tensor]) -> "Call":
+        args = [map_tensors(replace, value) for value in self.args]
+        kwargs = {name: map_tensors(replace, value) for name, value in self.kwargs.items()}
+        return Call(self.operator, args, kwargs, self.writes, self.overwrites)
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Operators nest no deeper than lists of lists, so this beats a general pytree walk."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    return value
+
+
+def plan_accesses(call: Call, paged: Sequence[PagedTensor]) -> dict[Backing, Access]:
+    accesses = {tensor._backing: Access.READ for tensor in paged}
+    for backing in accesses:
+        if backing.loan is not None or backing.scale != 1.0:
+            backing.before_reading()
+    if call.writes:
+        for tensor in call.written():
+            if isinstance(tensor, PagedTensor):
+                backing = tensor._backing
+                backing.before_writing()
+                alone = call.overwrites and sum(t._backing is backing for t in paged) == 1
+                whole = alone and covers_backing(tensor)
+                accesses[backing] = Access.OVERWRITE if whole else Access.WRITE
+    return accesses
+
+
+def can_lease(paged: Sequence[PagedTensor]) -> bool:
+    if len(paged) == 1:
+        backing = paged[0]._backing
+        return backing.block.segment.size <= backing.blocks.capacity or backing.loan is not None
+    stores: dict[BlockStore, list[Block]] = {}
+    for tensor in paged:
+        if tensor._backing.loan is None:
+            stores.setdefault(tensor._backing.blocks, []).append(tensor._backing.block)
+    return all(store.fits(blocks) for store, blocks in stores.items())
+
+
+def run_leased(call: Call, paged: Sequence[PagedTensor]) -> Any:
+    accesses = plan_accesses(call, paged)
+    blocks = paged[0]._backing.blocks
+    if all(backing.blocks is blocks and backing.loan is None for backing in accesses):
+        with blocks.lease({b.block: access for b, access in accesses.items()}) as offsets:
+            places = dict(zip(accesses, offsets, strict=True))
+            return _run(call, paged, [_in_pool(t, places[t._backing]) for t in paged])
+
+    with contextlib.ExitStack() as leases:
+        places = {}
+        for blocks in sorted({backing.blocks for backing in accesses}, key=id):
+            here = [b for b in accesses if b.blocks is blocks and b.loan is None]
+            offsets = leases.enter_context(blocks.lease({b.block: accesses[b] for b in here}))
+            places.update(zip(here, offsets, strict=True))
+        reals = [
+            _in_pool(t, places[t._backing])
+            if (loan := t._backing.loan) is None
+            else view_on(loan, t)
+            for t in paged
+        ]
+        return _run(call, paged, reals)
+
+
+def run_on_copies(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
+    """Copies just the bytes that the operands span, up to `limit`, and copies back the changes."""
+    spans: dict[Backing, tuple[int, int]] = {}
+    for tensor in paged:
+        first, end = byte_range(tensor)
+        known_first, known_end = spans.get(tensor._backing, (first, end))
+        spans[tensor._backing] = min(first, known_first), max(end, known_end)
+    needed = sum(end - first for first, end in spans.values())
+    if needed > limit:
+        raise _too_large(call, paged, needed)
+
+    accesses = plan_accesses(call, paged)
+    target = paged[0]
+    unread = (
+        call.overwrites
+        and target is call.args[0]
+        and target.nbytes == span_bytes(target)
+        and sum(t._backing is target._backing for t in paged) == 1
+    )
+    copies = {}
+    for backing, (first, end) in spans.items():
+        padding = first % _ALIGNMENT
+        copies[backing] = new_bytes(padding + end - first)[padding:]
+        if not (unread and backing is target._backing):
+            backing.read(first, end, copies[backing])
+    reals = [view_on(copies[t._backing], t, spans[t._backing][0]) for t in paged]
+    result = _run(call, paged, reals)
+    for backing, (first, end) in spans.items():
+        if accesses[backing] is not Access.READ:
+            backing.write(first, end, copies[backing])
+    return result
+
+
+def _in_pool(tensor: PagedTensor, offset: int) -> Tensor:
+    backing, dtype = tensor._backing, tensor.dtype
+    count = backing.nbytes // dtype.itemsize
+    if not count or dtype.is_complex or tensor.is_neg():
+        memory = backing.blocks.memory[offset : offset + backing.block.nbytes]
+        return view_on(torch.frombuffer(memory, dtype=torch.uint8), tensor)
+    flat = torch.frombuffer(backing.blocks.memory, dtype=dtype, count=count, offset=offset)
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _run(call: Call, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> Any:
+    """`paged` lists the call's paged operands in order, and `reals` their stand-ins."""
+    remaining = iter(reals)
+    operator, args, kwargs, writes, _ = call.replacing(
+        lambda tensor: next(remaining) if isinstance(tensor, PagedTensor) else tensor
+    )
+    result = operator(*args, **kwargs)
+    if operator.namespace == "c10d":
+        internals.wait_for_collective(result)
+
+    def outlive_lease(output: Tensor) -> Tensor:
+        if output.layout != torch.strided or output.is_nested:
+            return output.clone()  # a sparse result may be built on its input's values
+        key = internals.storage_key(output)
+        for tensor, real in zip(paged, reals, strict=True):
+            if output is real:
+                return tensor
+        for tensor, real in zip(paged, reals, strict=True):
+            if key == internals.storage_key(real):
+                shift = byte_range(tensor)[0] + byte_range(output)[0] - byte_range(real)[0]
+                return alias_like(tensor._backing, output, max(0, shift) // output.itemsize)
+        return output
+
+    if writes:
+        for tensor, real in zip(paged, reals, strict=True):
+            if real.shape != tensor.shape:
+                raise SwapError(
+                    f"{operator} resized {tensor._backing.block.name} from {tuple(tensor.shape)} "
+                    f"to {tuple(real.shape)}, and a paged tensor cannot be resized in place. "
+                    "Assign the result to its `.data` instead."
+                )
+    return map_tensors(outlive_lease, result)
+
+
+def _too_large(call: Call, paged: Sequence[PagedTensor], needed: int) -> BudgetError:
+    largest = max(paged, key=span_bytes)
+    blocks = largest._backing.blocks
+    enough = needed * 10 // 9 // MIB + 2
+    return BudgetError(
+        f"{call.operator} needs {format_size(needed)} at once, most of it for "
+        f"{largest._backing.block.name} {tuple(largest.shape)}, and cannot work in tiles. "
+        f"host_memory is {format_size(blocks.budget)}; raise it to at least {enough}MiB."
+    )

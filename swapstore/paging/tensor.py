@@ -1,0 +1,263 @@
+"""A tensor with its true shape and dtype, whose bytes are a block in a store.
+
+Operations reach it through `__torch_dispatch__` (see `dispatch`). This module covers what never
+goes through the dispatcher: `.data`, pickling, copying, printing and raw pointers.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn, TypeGuard
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from swapstore.errors import SwapError
+from swapstore.paging import internals
+from swapstore.paging.backing import Backing, bytes_at, new_bytes
+
+OWN_ATTRIBUTES = ("_backing", "_is_param", "_grad_is_users")
+
+
+class PagedTensor(Tensor):
+    _backing: Backing
+    _ordinary_class: ClassVar[type[Tensor]] = Parameter
+    _grad_is_users = False  # an ordinary tensor that the user put there, and may hold views of
+
+    # Set by `dispatch` and `gradients`, which build on this module.
+    __torch_dispatch__: ClassVar[Any]
+    _page_gradients: ClassVar[Callable[[PagedTensor], None]]
+    # Having one would slow every call, and turn off the fast paths of torch's attention layers.
+    __torch_function__ = internals.no_torch_function
+
+    @property
+    def _is_param(self) -> bool:
+        """How `isinstance(self, Parameter)` works for a subclass; `Parameter(self)` sets it."""
+        return bool(self.__dict__.get("_is_param"))
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        self.__dict__["_is_param"] = value
+        self._page_gradients()
+
+    def _set_grad(self, gradient: Tensor | None) -> None:
+        internals.base_grad.__set__(self, gradient)
+        if gradient is not None or self._grad_is_users:
+            self._grad_is_users = gradient is not None and not is_paged(gradient)
+
+    grad = property(internals.base_grad.__get__, _set_grad, internals.base_grad.__delete__)
+
+    def _set_data(self, value: Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        if not is_paged(value):
+            if not can_be_paged(value):
+                raise SwapError(
+                    f"The data of {self._backing.block.name} can only be a dense CPU tensor, "
+                    "because it is paged. Call swapstore.materialize on the model first."
+                )
+            backing = self._backing.derive(span_bytes(value), "", "weights")
+            backing.block.rename(self._backing.block.name)
+            backing.borrow(bytes_at(value, backing.nbytes))
+            value = alias_like(backing, value)
+        internals.base_data.__set__(self, value)
+        self._backing = value._backing
+        self.__class__ = paged_class(self._backing, self._ordinary_class)
+        if self._is_param:
+            self._page_gradients()
+
+    data = property(internals.base_data.__get__, _set_data)
+
+    def data_ptr(self) -> int:
+        if not self._backing.residents:
+            self._refuse("a raw pointer")
+        return super().data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._backing.residents:
+            self._refuse("DLPack")
+        return super().__dlpack__(*args, **kwargs)
+
+    def share_memory_(self) -> NoReturn:
+        raise SwapError(
+            f"{self._backing.block.name} is paged, and cannot be shared with other processes. "
+            "Share a clone, or call swapstore.materialize on the model."
+        )
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise SwapError(
+            f"{self._backing.block.name} is paged, so it has no fixed memory for {what}. "
+            "Do this inside `with swapstore.resident(tensor_or_module):`."
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Outside `resident`, a read-only copy: edits to it could not reach the tensor."""
+        if self._backing.residents:
+            assert self._backing.loan is not None
+            shared = view_on(self._backing.loan, self)
+            return shared.requires_grad_(self.requires_grad).numpy(force=force)
+        array = ordinary_copy(self).requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return ordinary_copy(self).tolist()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return repr(self._as_ordinary(ordinary_copy(self)))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._as_ordinary(ordinary_copy(self)), spec)
+
+    def __copy__(self) -> PagedTensor:
+        twin = self.detach().requires_grad_(self.requires_grad)
+        assert is_paged(twin)
+        twin.__dict__.update(self.__dict__)
+        if self._is_param:
+            twin._page_gradients()
+        return twin
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        if not self.is_leaf:
+            return super().__deepcopy__(memo)  # type: ignore[no-any-return]  # raises
+        # As in torch, copies of parameters share nothing, and those of other views do.
+        key = id(self) if self._is_param else id(self._backing)
+        if ("backing", key) not in memo:
+            memo["backing", key] = self._backing, self._backing.duplicate()
+        twin = alias_like(memo["backing", key][1], self, int(self.storage_offset()))
+        twin.requires_grad_(self.requires_grad)
+        if self._is_param:
+            twin.__class__ = type(self)
+            twin._is_param = True
+        else:
+            twin.__dict__.update(copy.deepcopy(self._user_attributes(), memo))
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as an ordinary tensor. Views share one storage in the file, as usual."""
+        backing = self._backing
+        backing.before_reading()
+        storage = backing.pickled() if backing.pickled and backing.loan is None else None
+        if storage is None:
+            memory = new_bytes(backing.nbytes)
+            backing.read(0, backing.nbytes, memory, cache=False)
+            storage = memory.untyped_storage()
+            backing.pickled = ref(storage)
+        tensor = self._as_ordinary(view_on(new_bytes(0).set_(storage), self))
+        tensor.__dict__.update(self._user_attributes())
+        return tensor.__reduce_ex__(protocol)
+
+    def _as_ordinary(self, values: Tensor) -> Tensor:
+        if self._is_param:
+            values = internals.retype(self._ordinary_class, values)
+        return values.requires_grad_(self.requires_grad)
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in OWN_ATTRIBUTES}
+
+
+class TiledTensor(PagedTensor):
+    """Too large for the pool. `layers` gives it the `__torch_function__` that tiling needs."""
+
+
+def is_paged(tensor: object) -> TypeGuard[PagedTensor]:
+    return isinstance(tensor, PagedTensor)
+
+
+def can_be_paged(tensor: Tensor) -> bool:
+    return (
+        tensor.layout == torch.strided
+        and tensor.device.type == "cpu"
+        and type(tensor).__torch_dispatch__ is internals.no_torch_dispatch
+        and not (tensor.is_quantized or tensor.is_nested or torch.nn.parameter.is_lazy(tensor))
+    )
+
+
+def paged_class(backing: Backing, ordinary: type[Tensor] = Parameter) -> type[PagedTensor]:
+    base = TiledTensor if backing.oversize else PagedTensor
+    return base if ordinary in (Parameter, Tensor) else _mixed_class(base, ordinary)
+
+
+@functools.cache
+def _mixed_class(base: type[PagedTensor], ordinary: type[Tensor]) -> type[PagedTensor]:
+    """For a user's own subclass of Parameter."""
+    return type(f"Paged{ordinary.__name__}", (base, ordinary), {"_ordinary_class": ordinary})
+
+
+def alias(
+    backing: Backing,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int = 0,
+) -> PagedTensor:
+    cls = TiledTensor if backing.oversize else PagedTensor
+    tensor = internals.make_wrapper(cls, dtype, shape, strides, offset, backing.nbytes)
+    tensor._backing = backing
+    return tensor
+
+
+def alias_like(backing: Backing, like: Tensor, offset: int = 0) -> PagedTensor:
+    return _with_lazy_signs(alias(backing, like.dtype, like.shape, like.stride(), offset), like)  # type: ignore[return-value]
+
+
+def view_on(memory: Tensor, like: Tensor, first_byte: int = 0) -> Tensor:
+    """`like`, as an ordinary tensor on `memory`, which holds its backing from `first_byte` on."""
+    size = like.itemsize
+    offset = like.storage_offset() + (int(memory.storage_offset()) - first_byte) // size
+    view = torch.empty(0, dtype=like.dtype, device="cpu")
+    view.set_(memory.untyped_storage(), offset if like.numel() else 0, like.shape, like.stride())  # type: ignore[call-overload]
+    return _with_lazy_signs(view, like)
+
+
+def _with_lazy_signs(tensor: Tensor, like: Tensor) -> Tensor:
+    if like.is_conj():
+        tensor = tensor.conj()
+    return torch.ops.aten._neg_view(tensor) if like.is_neg() else tensor
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """From the first element to the end of the last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.numel() * tensor.itemsize
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def byte_range(tensor: Tensor) -> tuple[int, int]:
+    first = int(tensor.storage_offset()) * tensor.itemsize if tensor.numel() else 0
+    return first, first + span_bytes(tensor)
+
+
+def covers_backing(tensor: PagedTensor) -> bool:
+    return tensor.nbytes == tensor._backing.nbytes and internals.is_dense(tensor)
+
+
+def page_copy(tensor: Tensor, backing: Backing) -> PagedTensor:
+    """Copies an ordinary tensor into a new backing of `span_bytes(tensor)`."""
+    backing.write(0, backing.nbytes, tensor)
+    return alias_like(backing, tensor)
+
+
+def ordinary_copy(tensor: PagedTensor) -> Tensor:
+    """With the same strides, and no history."""
+    first, end = byte_range(tensor)
+    memory = new_bytes(end - first)
+    tensor._backing.read(first, end, memory)
+    return view_on(memory, tensor, first)
+
+
+def _check_data_assignment(target: Tensor, value: Tensor) -> None:
+    if is_paged(value) and not is_paged(target):
+        raise SwapError(
+            f"An ordinary tensor's `.data` cannot be set to {value._backing.block.name}, which is "
+            "paged. Assign a `.clone()` of it, use `copy_`, or page both models."
+        )
+
+
+internals.check_data_assignments(_check_data_assignment)
