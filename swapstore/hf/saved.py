@@ -1,0 +1,107 @@
+"""Tensors in safetensors files, read with `pread`: a mapped file's pages would count as our RAM."""
+
+import json
+import math
+import os
+from dataclasses import dataclass, replace
+from types import EllipsisType
+from typing import Self
+
+import safetensors
+import torch
+from torch import Tensor
+
+from swapstore.errors import ConfigError, CorruptionError, StorageError
+from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes
+from swapstore.paging.tensor import alias_like
+from swapstore.store import Store
+
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+@dataclass(frozen=True)
+class SavedTensor:
+    """Stands in for a tensor that is still in its file. `[...]` and `to` read nothing."""
+
+    path: str
+    name: str
+    offset: int
+    shape: tuple[int, ...]
+    saved_dtype: torch.dtype
+    dtype: torch.dtype
+
+    def __getitem__(self, index: EllipsisType) -> Self:
+        assert index is ...
+        return self
+
+    def to(self, device: object = None, dtype: torch.dtype | None = None) -> Self:
+        return replace(self, dtype=dtype or self.dtype)
+
+    def read(self) -> Tensor:
+        return self._elements(0, math.prod(self.shape)).view(self.shape)
+
+    def stream(self, store: Store) -> Tensor:
+        """A paged tensor, filled a tile at a time."""
+        layout = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        backing = Backing(store, layout.nbytes, self.name, "weights")
+        count, size = layout.numel(), layout.itemsize
+        step = TILE_BYTES // max(size, self.saved_dtype.itemsize)
+        for first in range(0, count, step):
+            end = min(count, first + step)
+            backing.write(first * size, end * size, self._elements(first, end))
+        return alias_like(backing, layout)
+
+    def _elements(self, first: int, end: int) -> Tensor:
+        if first == end:
+            return torch.empty(0, dtype=self.dtype, device="cpu")
+        size = self.saved_dtype.itemsize
+        memory = new_bytes((end - first) * size)
+        unfilled, offset = memory.numpy().data, self.offset + first * size
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                while unfilled:
+                    count = os.preadv(file.fileno(), [unfilled], offset)
+                    if not count:
+                        raise CorruptionError(f"{self.path} ends in the middle of {self.name}.")
+                    unfilled, offset = unfilled[count:], offset + count
+        except OSError as error:
+            raise StorageError(f"Cannot read {self.name} from {self.path}: {error}") from error
+        return memory.view(self.saved_dtype).to(self.dtype)
+
+
+def tensors_in(path: str) -> dict[str, SavedTensor]:
+    try:
+        # safetensors checks the header against the file's size, but does not tell the offsets.
+        with safetensors.safe_open(path, framework="numpy"), open(path, "rb") as file:
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            header = json.loads(file.read(length))
+    except safetensors.SafetensorError as error:
+        raise CorruptionError(
+            f"{path} is not a whole safetensors file ({error}). Download or save it again."
+        ) from error
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            raise ConfigError(f"{name} in {path} has dtype {entry['dtype']}, which is unsupported.")
+        offset = _LENGTH_BYTES + length + entry["data_offsets"][0]
+        tensors[name] = SavedTensor(path, name, offset, tuple(entry["shape"]), dtype, dtype)
+    return tensors
