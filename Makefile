@@ -1,0 +1,49 @@
+# Each target sets up what it needs: system packages, a virtual environment and the C extensions.
+#
+#   make demo    fine-tune a model in a small pool; ARGS=--help lists the options
+#   make test    run the tests; ARGS goes to pytest
+#   make lint    check style, types, layers and the C
+#   make clean   remove what was built, but keep the virtual environment
+
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.py native/*/*.[ch])
+# Removing a source file shows only in its folder's date.
+SOURCES += $(sort $(dir $(wildcard native/*/*.c)))
+EXTENSIONS := $(wildcard swapstore/aio/_native*.so swapstore/kernels/_native*.so)
+IF_UNBUILT := $(if $(word 2,$(EXTENSIONS)),,unbuilt)
+
+.PHONY: demo test lint clean system unbuilt
+.NOTPARALLEL:
+
+demo: $(VENV)/.installed-hf
+	@$(BIN)/python examples/finetune.py $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_c.py
+
+clean:
+	rm -rf build dist *.egg-info .benchmarks .hypothesis .*_cache
+	rm -f $(EXTENSIONS) $(VENV)/.installed-*
+	find examples native scripts swapstore tests -name __pycache__ -prune -exec rm -rf {} +
+
+system:
+	@sh scripts/system-packages.sh "$(if $(wildcard $(BIN)/pip),$(BIN)/python,$(PYTHON))"
+
+$(BIN)/pip: | system
+	$(PYTHON) -m venv $(VENV)
+
+# The stem names the extra. The constraints keep pip from taking another torch.
+$(VENV)/.installed-%: $(SOURCES) $(IF_UNBUILT) | $(BIN)/pip
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	@touch $(VENV)/.installed-hf $@
