@@ -11,10 +11,11 @@ INLINE float load(const void *values, uint64_t i, uint32_t format) {
                                : from_fp16(((const uint16_t *)values)[i]);
 }
 
-/* `format` and `amsgrad` are constants at every call, so each combination gets its own loop. */
+/* The last three are constants at every call, so each combination gets its own loop. */
 INLINE void update(const struct sw_adam a, uint64_t count, void *restrict weights,
                    const void *restrict gradients, float *restrict means, float *restrict squares,
-                   void *restrict masters, float *restrict maxima, uint32_t format, bool amsgrad) {
+                   void *restrict masters, float *restrict maxima, uint32_t format, bool amsgrad,
+                   bool coupled) {
     uint16_t *halves = weights;
     for (uint64_t i = 0; i < count; i++) {
         float weight = load(weights, i, format);
@@ -27,8 +28,9 @@ INLINE void update(const struct sw_adam a, uint64_t count, void *restrict weight
         }
 
         float gradient = load(gradients, i, format) * a.gradient_scale;
-        /* Not a plain sum: 0 times an infinite weight (a mask, say) would be NaN. */
-        gradient += a.coupled_decay * (a.coupled_decay != 0 ? weight : 0);
+        /* The terms can cancel, and Adam magnifies what is left. So round once, as torch does. */
+        if (coupled)
+            gradient = (float)(gradient + (double)a.coupled_decay * weight);
         float mean = means[i] + (gradient - means[i]) * a.one_minus_beta1;
         float square = squares[i] * a.beta2 + a.one_minus_beta2 * gradient * gradient;
         means[i] = mean;
@@ -52,10 +54,15 @@ INLINE void update(const struct sw_adam a, uint64_t count, void *restrict weight
 INLINE void update_format(const struct sw_adam *a, void *const *o, uint64_t count,
                           uint32_t format) {
     void *masters = format == SW_FP32 ? NULL : o[4];
-    if (a->amsgrad)
-        update(*a, count, o[0], o[1], o[2], o[3], masters, o[masters ? 5 : 4], format, true);
+    float *maxima = a->amsgrad ? o[format == SW_FP32 ? 4 : 5] : NULL;
+    if (a->amsgrad && a->coupled_decay != 0)
+        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, true, true);
+    else if (a->amsgrad)
+        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, true, false);
+    else if (a->coupled_decay != 0)
+        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, false, true);
     else
-        update(*a, count, o[0], o[1], o[2], o[3], masters, NULL, format, false);
+        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, false, false);
 }
 
 enum { LANES = 32 };

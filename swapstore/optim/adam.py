@@ -189,7 +189,7 @@ class Adam(torch.optim.Adam):
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._last_written = {}
         for parameter in self.state:
             if isinstance(parameter, Tensor):

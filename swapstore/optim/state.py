@@ -51,8 +51,8 @@ def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> l
         value = state.get(name)
         if value is not None and value.shape != parameter.shape:
             raise RuntimeError(
-                f"{name} has shape {tuple(value.shape)} and its parameter {tuple(parameter.shape)}. "
-                "After resizing a parameter, make a new optimizer."
+                f"{name} has shape {tuple(value.shape)}, unlike its parameter's "
+                f"{tuple(parameter.shape)}. After resizing a parameter, make a new optimizer."
             )
         if value is None or value.dtype != dtype or is_paged(parameter) > is_paged(value):
             state[name] = new_state(parameter, name, dtype)

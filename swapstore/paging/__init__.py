@@ -2,7 +2,7 @@
 
 from swapstore.paging import dispatch, gradients, layers  # noqa: F401  (they complete PagedTensor)
 from swapstore.paging.models import building, materialize, offload, store_of
-from swapstore.paging.resident import resident
+from swapstore.paging.pointers import resident
 from swapstore.paging.tensor import is_paged
 
 __all__ = ["building", "is_paged", "materialize", "offload", "resident", "store_of"]

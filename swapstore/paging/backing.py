@@ -1,4 +1,4 @@
-"""A backing is to a paged tensor what a storage is to an ordinary one: the bytes its views share."""
+"""A backing is to a paged tensor what a storage is to an ordinary one: the bytes views share."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from weakref import ReferenceType, WeakSet, ref
 
 import torch
 
-from swapstore.paging import internals
+from swapstore.paging import heap, internals
 from swapstore.sizes import MIB
 from swapstore.store import Block, BlockStore, Store, blocks_of
 
@@ -150,6 +150,7 @@ class Backing:
             self._apply_scale()
 
     def before_writing(self) -> None:
+        heap.note_traffic(self.nbytes)
         self.square_sum = self.pickled = None
         if self.snapshots:
             copy = self.duplicate()

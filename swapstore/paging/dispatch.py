@@ -126,7 +126,8 @@ def _resize(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     if internals.name_of(operator) != "aten::set_":
         if not is_paged(target):
             return _on_metadata(operator, args, kwargs)
-        if tuple(getattr(others[0], "shape", others[0])) == target.shape:
+        wanted = others[0].shape if isinstance(others[0], Tensor) else tuple(others[0])
+        if wanted == target.shape:
             return target
     name = next(value for value in args if is_paged(value))._backing.block.name
     raise SwapError(

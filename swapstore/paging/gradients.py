@@ -27,7 +27,7 @@ def page_gradients(parameter: PagedTensor) -> None:
     requires_grad = parameter.requires_grad
     with torch.inference_mode(parameter.is_inference()):
         parameter.requires_grad = True
-        parameter.register_post_accumulate_grad_hook(_page_gradient)
+        parameter.register_post_accumulate_grad_hook(_page_gradient)  # type: ignore[no-untyped-call]
         parameter.requires_grad = requires_grad
 
 

@@ -32,7 +32,7 @@ def make_wrapper(
     nbytes: int,
 ) -> T:
     """A CPU tensor whose storage has a size but no memory."""
-    return torch.Tensor._make_wrapper_subclass(  # type: ignore[no-any-return]
+    return _C.TensorBase._make_wrapper_subclass(  # type: ignore[no-any-return]
         cls, shape, strides, offset, dtype=dtype, device="cpu", storage_size=nbytes
     )
 
@@ -42,7 +42,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor, cls: type[torch.Tensor]) -
     hooks = tensor._backward_hooks
     accumulate_hooks = tensor._post_accumulate_grad_hooks
     gradient, requires_grad = tensor.grad, tensor.requires_grad
-    if requires_grad and tensor._use_count() > 1:
+    if requires_grad and _C.TensorBase._use_count(tensor) > 1:
         torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
     if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
         other.grad_dtype = tensor.grad_dtype

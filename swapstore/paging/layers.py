@@ -93,7 +93,7 @@ class _Embedding(torch.autograd.Function):
     def forward(
         ctx: Any, ids: Tensor, weight: PagedTensor, padding: int, by_frequency: bool, sparse: bool
     ) -> Tensor:
-        wanted, positions = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        wanted, positions = ids.unique(return_inverse=True)
         if len(wanted) and (wanted[0] < 0 or wanted[-1] >= len(weight)):
             raise IndexError("index out of range in self")
         ctx.save_for_backward(ids)
@@ -134,7 +134,7 @@ def _needs_tiles(weight: Tensor) -> bool:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not _needs_tiles(weight) or (bias is not None and bias.shape != weight.shape[:1]):
         return F.linear(input, weight, bias)
-    return _Linear.apply(input, weight, bias)
+    return _Linear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
 
 
 def _embedding(
@@ -151,7 +151,7 @@ def _embedding(
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         return F.embedding(input, weight, *options)
     padding = -1 if padding_idx is None else padding_idx % len(weight)
-    return _Embedding.apply(input, weight, padding, scale_grad_by_freq, sparse)
+    return _Embedding.apply(input, weight, padding, scale_grad_by_freq, sparse)  # type: ignore[no-untyped-call]
 
 
 _TILED: dict[object, Callable[..., Any]] = {F.linear: _linear, F.embedding: _embedding}

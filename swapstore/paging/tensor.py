@@ -29,7 +29,7 @@ class PagedTensor(Tensor):
     _grad_is_users = False  # an ordinary tensor that the user put there, and may hold views of
 
     # Set by `dispatch` and `gradients`, which build on this module.
-    __torch_dispatch__: ClassVar[Any]
+    __torch_dispatch__: Any
     _page_gradients: ClassVar[Callable[[PagedTensor], None]]
     # Having one would slow every call, and turn off the fast paths of torch's attention layers.
     __torch_function__ = internals.no_torch_function
@@ -107,7 +107,7 @@ class PagedTensor(Tensor):
     def tolist(self) -> Any:
         return ordinary_copy(self).tolist()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._as_ordinary(ordinary_copy(self)))
 
     def __format__(self, spec: str) -> str:
@@ -123,7 +123,7 @@ class PagedTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         if not self.is_leaf:
-            return super().__deepcopy__(memo)  # type: ignore[no-any-return]  # raises
+            return super().__deepcopy__(memo)  # type: ignore[no-any-return,no-untyped-call]
         # As in torch, copies of parameters share nothing, and those of other views do.
         key = id(self) if self._is_param else id(self._backing)
         if ("backing", key) not in memo:
@@ -211,7 +211,7 @@ def view_on(memory: Tensor, like: Tensor, first_byte: int = 0) -> Tensor:
     size = like.itemsize
     offset = like.storage_offset() + (int(memory.storage_offset()) - first_byte) // size
     view = torch.empty(0, dtype=like.dtype, device="cpu")
-    view.set_(memory.untyped_storage(), offset if like.numel() else 0, like.shape, like.stride())  # type: ignore[call-overload]
+    view.set_(memory.untyped_storage(), offset if like.numel() else 0, like.shape, like.stride())
     return _with_lazy_signs(view, like)
 
 

@@ -1,0 +1,108 @@
+"""The native kernel, at each SIMD level that this processor runs, against torch."""
+
+import pytest
+import torch
+from oracle import assert_same
+
+import swapstore
+from swapstore import kernels
+from swapstore.paging.gradients import FORMATS
+
+SIZES = [1, 7, 16, 33, 1023, 70_001]
+DTYPES = list(FORMATS)
+
+
+@pytest.fixture(params=["portable", "AVX2", "AVX-512"])
+def level(request, monkeypatch):
+    if request.param not in kernels.LEVELS:
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setattr(kernels, "level", kernels.LEVELS.index(request.param))
+
+
+def master_of(optimizer, parameter):
+    state = optimizer.state[parameter]
+    if parameter.dtype == torch.bfloat16:
+        upper = parameter.detach().view(torch.int16).int() << 16
+        return (upper + state["master_remainder"].int()).view(torch.float32)
+    return state.get("master", parameter.detach())
+
+
+def run_both(ours_class, torch_class, dtype, steps=6, **options):
+    torch.manual_seed(0)
+    ours = [torch.randn(size).to(dtype).requires_grad_() for size in SIZES]
+    masters = [p.detach().float().clone().requires_grad_() for p in ours]
+    optimizer, reference = ours_class(ours, **options), torch_class(masters, **options)
+    for _ in range(steps):
+        for parameter, master in zip(ours, masters, strict=True):
+            parameter.grad = torch.randn_like(parameter)
+            master.grad = parameter.grad.float().clone()
+        optimizer.step()
+        reference.step()
+    return optimizer, ours, reference, masters
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": 1e-2},
+        {"lr": 1e-2, "weight_decay": 0.1, "betas": (0.8, 0.95), "eps": 1e-3},
+        {"lr": 1e-2, "weight_decay": 0.1, "amsgrad": True, "maximize": True, "betas": (0.0, 0.5)},
+    ],
+)
+def test_matches_torch_on_fp32_masters(level, dtype, name, options):
+    classes = getattr(swapstore, name), getattr(torch.optim, name)
+    optimizer, ours, reference, masters = run_both(*classes, dtype, **options)
+    for parameter, master in zip(ours, masters, strict=True):
+        our_master = master_of(optimizer, parameter)
+        assert_same(our_master, master, rtol=1e-5, atol=2e-6)
+        for moment, value in reference.state[master].items():
+            assert_same(optimizer.state[parameter][moment], value, moment, rtol=1e-5, atol=1e-6)
+        # bf16 breaks ties away from zero, where torch's cast goes to even.
+        tie = (our_master.view(torch.int32) & 0xFFFF == 0x8000) & (dtype == torch.bfloat16)
+        assert_same(parameter[~tie], our_master.to(dtype)[~tie])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_levels_agree_bit_for_bit(level, dtype, monkeypatch):
+    _, here, *_ = run_both(swapstore.AdamW, torch.optim.AdamW, dtype)
+    monkeypatch.setattr(kernels, "level", 0)
+    _, portable, *_ = run_both(swapstore.AdamW, torch.optim.AdamW, dtype)
+    assert all(map(torch.equal, here, portable))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_survives_an_empty_update(level, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    parameter = values.clone().requires_grad_()
+    parameter.grad = torch.zeros_like(values)
+    swapstore.Adam([parameter]).step()
+    assert_same(parameter, values)
+
+
+def test_fp16_rounds_as_torch_does(level):
+    halves = torch.arange(0, 0x7C00).to(torch.int16).view(torch.float16)
+    gaps = torch.cat([halves[1:].float(), torch.tensor([65536.0])]) - halves.float()
+    for fraction in (0.25, 0.5, 0.75):
+        parameter = halves.clone().requires_grad_()
+        # With no momentum and a huge eps, the update is exactly minus the gradient's moment.
+        optimizer = swapstore.Adam([parameter], lr=2.0**40, betas=(0.5, 0.0), eps=2.0**40)
+        parameter.grad = torch.zeros_like(halves)
+        optimizer.state[parameter]["exp_avg"] = -gaps * fraction
+        optimizer.step()
+        master = optimizer.state[parameter]["master"]
+        assert_same(master, halves.float() + gaps * fraction)
+        assert_same(parameter, master.half())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [0, *SIZES])
+def test_sum_of_squares(level, dtype, size):
+    values = torch.randn(size).to(dtype)
+    address, format = values.data_ptr(), FORMATS[dtype]
+    whole = kernels.add_squares(0, address, size, format)
+    assert whole == pytest.approx(values.double().square().sum().item(), rel=1e-6)
+    cut = size // kernels.SQUARES_RUN // 2 * kernels.SQUARES_RUN
+    first = kernels.add_squares(0, address, cut, format)
+    assert kernels.add_squares(first, address + cut * dtype.itemsize, size - cut, format) == whole
