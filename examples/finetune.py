@@ -31,7 +31,8 @@ import swapstore
 from swapstore.aio.files import file_system_of
 from swapstore.sizes import format_size
 
-HELD_OUT = 4  # passages that are never trained on, to measure the loss before and after
+HELD_OUT = 4  # passages that are never trained on, to measure the loss on
+MEASURE_EVERY = 10  # steps. The loss of a single step mostly shows how hard its passage is.
 MAX_GRAD_NORM = 1.0
 STATE_BYTES = 16  # per parameter: its weight, its gradient and Adam's two moments, in fp32
 
@@ -59,13 +60,13 @@ def make_optimizer(args: argparse.Namespace, model: Any) -> torch.optim.Optimize
     return swapstore.AdamW(model.parameters(), lr=args.lr, max_grad_norm=MAX_GRAD_NORM)
 
 
-def train(args: argparse.Namespace, model: Any, passages: Tensor) -> list[float]:
+def train(args: argparse.Namespace, model: Any, passages: Tensor, held_out: Tensor) -> list[float]:
     optimizer = make_optimizer(args, model)
-    model.train()
     losses = []
     steps = range(args.steps)
     for step in track(steps, "Training", console=console, disable=not console.is_terminal):
         start = time.perf_counter()
+        model.train()
         tokens = passages[step % len(passages)][None]
         loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
@@ -76,16 +77,23 @@ def train(args: argparse.Namespace, model: Any, passages: Tensor) -> list[float]
         losses.append(loss.item())
         seconds = time.perf_counter() - start
         console.print(f"step {step + 1:3}/{args.steps}   loss {losses[-1]:.4f}   {seconds:.1f} s")
+        if (step + 1) % MEASURE_EVERY == 0 and step + 1 < args.steps:
+            console.print(f"held-out loss {mean_loss(model, held_out):.4f}", style="bold")
     return losses
 
 
 @torch.no_grad()
+def mean_loss(model: Any, passages: Tensor) -> float:
+    model.eval()
+    losses = [model(row, labels=row, use_cache=False).loss.item() for row in passages.split(1)]
+    return sum(losses) / len(losses)
+
+
 def evaluate(
     when: str, args: argparse.Namespace, model: Any, tokenizer: Any, passages: Tensor
 ) -> float:
     """Prints how the model continues the prompt, and returns its loss on the passages."""
-    model.eval()
-    loss = sum(model(tokens, labels=tokens).loss.item() for tokens in passages.split(1))
+    loss = mean_loss(model, passages)
     prompt = encode(tokenizer, args.prompt)[None]
     output = model.generate(
         prompt,
@@ -95,9 +103,9 @@ def evaluate(
         repetition_penalty=1.2,
     )
     sample = tokenizer.decode(output[0], skip_special_tokens=True)
-    console.print(f"\n{when} training, held-out loss {loss / len(passages):.4f}:", style="bold")
+    console.print(f"\n{when} training, held-out loss {loss:.4f}:", style="bold")
     console.print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in sample), "\n")
-    return loss / len(passages)
+    return loss
 
 
 def run(args: argparse.Namespace, store: swapstore.Store | None) -> dict[str, Any]:
@@ -116,14 +124,11 @@ def run(args: argparse.Namespace, store: swapstore.Store | None) -> dict[str, An
     held_out, training = passages[:HELD_OUT], passages[HELD_OUT:]
 
     before = evaluate("Before", args, model, tokenizer, held_out)
-    start = time.perf_counter()
-    losses = train(args, model, training)
-    seconds = time.perf_counter() - start
+    losses = train(args, model, training, held_out)
     after = evaluate("After", args, model, tokenizer, held_out)
 
     state, peak = STATE_BYTES * model.num_parameters(), peak_rss()
     console.print(f"Held-out loss    {before:.4f} -> {after:.4f}")
-    console.print(f"Speed            {seconds / args.steps:.2f} s a step of {args.tokens} tokens")
     console.print(f"Training state   {format_size(state)} (weights, gradients, Adam's moments)")
     console.print(f"Peak RSS         {format_size(peak)}, with Python, torch and activations")
     report = {"losses": losses, "held_out": [before, after], "state": state, "peak_rss": peak}
@@ -247,11 +252,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--text", type=Path, help="a UTF-8 file to train on (default: Python's own help topics)")
     add("--folder", help="where to swap, best on NVMe (default: here, unless that is in RAM)")
     add("--budget", default="512MiB", help="the size of the RAM pool (default: %(default)s)")
-    add("--steps", type=int, default=40, help="training steps (default: %(default)s)")
+    add("--steps", type=int, default=30, help="training steps (default: %(default)s)")
     add("--tokens", type=int, default=128, help="tokens in each step (default: %(default)s)")
     add("--lr", type=float, default=1e-4, help="the learning rate (default: %(default)s)")
     add("--prompt", default='The "with" statement', help="what the samples start with")
-    add("--sample-tokens", type=int, default=40, help="their length (default: %(default)s)")
+    add("--sample-tokens", type=int, default=32, help="their length (default: %(default)s)")
     add("--random", action="store_true", help="a randomly initialised model: needs no network")
     add("--plain", action="store_true", help="train in RAM with plain PyTorch, for comparison")
     add("--json", type=argparse.FileType("w"), help="a file to write the losses and figures to")
