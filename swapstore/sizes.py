@@ -1,5 +1,6 @@
 """Byte counts as people write and read them."""
 
+import contextlib
 import math
 import numbers
 import re
@@ -22,9 +23,10 @@ def parse_size(size: object, setting: str) -> int:
             number, prefix, binary = match.groups()
             power = "kmgt".index(prefix) + 1 if prefix else 0
             count = int(Decimal(number) * (1024 if binary else 1000) ** power)
-    elif isinstance(size, numbers.Real) and not isinstance(size, bool) and math.isfinite(size):
-        count = math.floor(size)
-    if count <= 0:
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+        with contextlib.suppress(OverflowError, ValueError):  # infinite, or not a number
+            count = int(math.floor(size))  # noqa: RUF046 (numpy has integers of its own)
+    if not 0 < count < 1 << 63:
         raise ConfigError(
             f"{setting}={size!r} is not a size. Give a positive number of bytes, "
             'or a string such as "512MiB" or "8GB".'
