@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from swapstore.aio import Geometry, Job, Operand
-from swapstore.errors import StorageError
+from swapstore.errors import CorruptionError, StorageError
 from swapstore.sizes import KIB, round_up
 from swapstore.store.ranges import Range, Ranges
 
@@ -60,11 +60,12 @@ class Segment:
     job: Job | None = None  # a transfer, or an update that may transfer
     arriving: Claim | None = None
     leaving: Claim | None = None
-    failure: StorageError | None = None  # why the last try to bring it in failed
+    failure: StorageError | None = None  # why its last transfer, or its claim, failed
 
     # On disk: one extent per shard
     extents: list[Range[Segment]] = field(default_factory=list)
     places: array[int] | None = None
+    unreadable: bool = False  # the last read failed
 
     # In the forecast
     uses: list[int] = field(default_factory=list)
@@ -77,7 +78,14 @@ class Segment:
 
     def forget_contents(self) -> None:
         self.sums = array("I", bytes(4 * len(self.sums)))
-        self.filled = self.dirty = self.summed = False
+        self.filled = self.dirty = self.summed = self.unreadable = False
+
+    def raise_failure(self) -> None:
+        """Reports the last failure once, so that the next call tries again."""
+        failure, self.failure = self.failure, None
+        if failure:
+            # A copy: others keep this error too, and its traceback would keep tensors alive.
+            raise type(failure)(*failure.args)
 
     def describe(self) -> str:
         """Names the tensors here."""
@@ -108,9 +116,17 @@ class Block:
         self.segment.live_blocks += self.blank - blank
         self.blank = blank
 
+    def lose(self, cause: StorageError) -> None:
+        """Gives up the contents, while no job is using them."""
+        self.damage = cause
+        if self.segment.slab is None:
+            # The checksums may describe bytes that never reached a drive, and invite a prefetch.
+            self.segment.forget_contents()
+
     def raise_if_damaged(self) -> None:
         if self.damage:
-            raise type(self.damage)(f"The contents of {self.name} are lost. {self.damage}")
+            kind = CorruptionError if isinstance(self.damage, CorruptionError) else StorageError
+            raise kind(f"The contents of {self.name} are lost. {self.damage}")
 
 
 class Packer:
@@ -179,4 +195,6 @@ class Packer:
 
 def _has_room(segment: Segment, size: int) -> bool:
     assert segment.slab is not None
+    if segment.unreadable:
+        return False  # a newcomer could not be written without reading its neighbours
     return any(hole.size >= size for hole in segment.slab.largest_holes(1))

@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from swapstore.aio import MAX_DRIVES, Pipeline, SwapFile, copy_and_sum
 from swapstore.aio.files import MIN_ALIGNMENT
-from swapstore.errors import ConfigError
+from swapstore.errors import BudgetError, ConfigError
 from swapstore.sizes import MIB
 from swapstore.store.arena import Arena
 from swapstore.store.blocks import Access, Block, Fate, Packer
@@ -128,12 +128,9 @@ class BlockStore:
     ) -> None:
         """The reverse of `read`."""
         if lease := self._lease_or_stream(block, first, end, address, owner, True, cache):
-            segment = block.segment
             with lease as (offset,):
                 target = self.address + offset + first
-                whole = segment.slab is None and end - first == segment.nbytes
-                if whole and self._residency.under_pressure:
-                    lease.sums = segment.sums[:]
+                if lease.sums is not None:
                     sums = lease.sums.buffer_info()[0]
                     copy_and_sum(target, address, end, sums, self.geometry.page_size)
                 else:
@@ -152,7 +149,13 @@ class BlockStore:
             forecast = self._forecast
             forecast.mark(key)
             for update in sorted(updates, key=lambda u: forecast.distance(u.blocks[0].segment)):
-                self._updater.add(update)
+                # Tensors can share a block, and another thread may have come while this one waited.
+                while earlier := next((b.update for b in update.blocks if b.update), None):
+                    self.demand.finish(earlier)
+                    for block in update.blocks:
+                        block.raise_if_damaged()
+                if update.count:
+                    self._updater.add(update)
             self._advance()
 
     def finish_updates(self) -> None:
@@ -176,8 +179,7 @@ class BlockStore:
             for segment in dirty:
                 while segment.job:
                     self.monitor.wait()
-                if segment.failure:
-                    raise segment.failure
+                segment.raise_failure()
 
     def stats(self) -> Stats:
         with self.monitor:
@@ -286,32 +288,40 @@ class BlockStore:
             cache = cache or segment.slab is not None or not self.drives.files
             if cache and (writing or not block.blank or block.update):
                 try:
-                    return self._lease({block: access})
-                except DiskFullError:
-                    if writing:
+                    return self._lease_for_copy(block, access)
+                except (BudgetError, DiskFullError):
+                    # Streaming needs no room in the pool, but cannot write part of a slab.
+                    if not self.drives.files or (writing and segment.slab is not None):
                         raise
             self._record(block, fetch=False)
             if block.update:
                 self.demand.finish(block.update)
-            if access is not Access.OVERWRITE:
-                block.raise_if_damaged()
             while segment.job:
                 self.monitor.wait()
+            if access is not Access.OVERWRITE:
+                block.raise_if_damaged()
             if block.blank and not writing:
                 ctypes.memset(address, 0, end - first)
             elif segment.region or (
                 writing and not self._residency.under_pressure and self._updater.promote(segment)
             ):
-                return self._lease({block: access})
+                return self._lease_for_copy(block, access)
             else:
                 self._streamer.copy(block, first, end, address, owner, writing)
-                block.damage = None
             return None
 
+    def _lease_for_copy(self, block: Block, access: Access) -> Lease:
+        lease = self._lease({block: access})
+        if access is Access.OVERWRITE and self._residency.under_pressure:
+            lease.collect_sums()
+        return lease
+
     def _doom(self, order: tuple[Block, Fate]) -> None:
-        block, block.fate = order
-        if not block.update:
-            self._seal_fate(block)
+        block, fate = order
+        if block.fate is not Fate.FREE:  # finalizers run in any order
+            block.fate = fate
+            if not block.update:
+                self._seal_fate(block)
 
     def _seal_fate(self, block: Block) -> None:
         block.set_blank(True)
@@ -320,7 +330,8 @@ class BlockStore:
             self._packer.remove(block)
             self._blocks.remove(block)
             self._forecast.block_count -= 1
-        block.fate = Fate.KEEP
+        else:
+            block.fate = Fate.KEEP
         self._residency.tidy(block.segment)
 
 

@@ -5,6 +5,7 @@ It cannot deadlock. Updates are awaited while holding nothing. Then one thread a
 themselves; when neither is left it empties and repacks the pool, and only then gives up.
 """
 
+import contextlib
 import threading
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from swapstore.aio import Pipeline
 from swapstore.errors import BudgetError
 from swapstore.sizes import MIB, format_size
 from swapstore.store.blocks import Segment
+from swapstore.store.drives import DiskFullError
 from swapstore.store.forecast import Forecast
 from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
@@ -102,7 +104,8 @@ class Demand:
             try:
                 lead = update.blocks[0].segment
                 if keep_first and not (update.job or update.done or lead.job):
-                    self._residency.place(lead, self._forecast.horizon)
+                    with contextlib.suppress(DiskFullError):
+                        self._residency.place(lead, self._forecast.horizon)
                 while not (update.job or update.done or self._updater.can_start(update)):
                     self._monitor.wait()
                 if not (update.job or update.done):
@@ -118,7 +121,8 @@ class Demand:
         for update in updates:
             update.impatient = True
         for update in updates:
-            self._scheduler.advance()
+            if not self.starving:
+                self._scheduler.advance()
             self.finish(update)
 
     def _take_turn(self) -> None:
@@ -138,10 +142,10 @@ class Demand:
         while missing := [s for s in segments if s.leaving or not s.region]:
             stuck = False
             for segment in sorted(missing, key=lambda s: -s.size):
-                _raise_failure(segment)
+                segment.raise_failure()
                 if segment.leaving or segment.arriving or residency.place_in_hole(segment):
                     continue
-                if residency.place(segment, self._forecast.horizon) or residency.place(segment, -1):
+                if self._try_to_place(segment):
                     residency.clean_ahead(self._scheduler.window)
                 else:
                     stuck = self.starving = True
@@ -150,28 +154,46 @@ class Demand:
             if not stuck or self._pipeline.running or self.others_will_unpin():
                 self._monitor.wait()
             elif repacked:
-                raise self._shortage(segments)
-            elif self._evict_all():
-                residency.compact(segments)
-                repacked = True
+                # With drives, what a pending update holds has left the pool already.
+                if residency.evictor.has_drives or not self._updater.start_releasing():
+                    raise self._evict_all() or self._shortage(segments)
+                repacked = False
+            else:
+                self._evict_all()
+                if repacked := not self._pipeline.running:
+                    residency.compact(segments)
 
-    def _evict_all(self) -> bool:
-        """Says whether everything that can leave the pool has; else starts the writes."""
-        residency = self._residency
+    def _try_to_place(self, segment: Segment) -> bool:
+        for horizon in (self._forecast.horizon, -1):
+            # A full disk is reported only once waiting and repacking have not helped either.
+            with contextlib.suppress(DiskFullError):
+                if self._residency.place(segment, horizon):
+                    return True
+        return False
+
+    def _evict_all(self) -> DiskFullError | None:
+        """Drops or starts to write all that may leave the pool. Returns why some could not."""
+        residency, disk_full = self._residency, None
         for segment in list(residency.evictor.residents):
-            if residency.evictor.may_leave(segment):
-                if segment.dirty:
-                    _raise_failure(segment)
-                    residency.write_back(segment)
-                else:
-                    residency.drop(segment)
-        return not self._pipeline.running
+            if not residency.evictor.may_leave(segment):
+                continue
+            if not segment.dirty:
+                residency.drop(segment)
+                continue
+            if disk_full and segment.places is None:
+                continue
+            segment.raise_failure()
+            try:
+                residency.write_back(segment)
+            except DiskFullError as error:
+                disk_full = error
+        return disk_full
 
     def _fill_all(self, segments: Sequence[Segment], unread: Sequence[Segment]) -> bool:
         """Starts the reads, and says whether there is anything left to wait for."""
         for segment in segments:
             if not (segment.filled or segment in unread):
-                _raise_failure(segment)
+                segment.raise_failure()
                 if segment.job:
                     self._pipeline.hurry(segment.job)
                 self._residency.fill(segment, urgent=True)
@@ -186,7 +208,7 @@ class Demand:
             if segment not in segments and not self._residency.evictor.may_leave(segment)
         )
         names = " and ".join(segment.describe() for segment in segments[:4])
-        if pool.size == self._budget:
+        if not self._residency.evictor.has_drives:
             enough, remedy = needed + taken, ", or give the store an nvme_path"
         else:
             enough, remedy = (needed + taken) * 10 // 9 + 1, ""
@@ -195,9 +217,3 @@ class Demand:
             f"host_memory={format_size(self._budget)} leaves {format_size(pool.size - taken)}. "
             f"Raise host_memory to at least {max(enough, self._budget) // MIB + 1}MiB{remedy}."
         )
-
-
-def _raise_failure(segment: Segment) -> None:
-    failure, segment.failure = segment.failure, None
-    if failure:
-        raise failure

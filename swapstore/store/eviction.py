@@ -25,9 +25,9 @@ _HOLE = float(1 << 50)
 class Evictor:
     def __init__(self, pool: Ranges[Segment | Claim], forecast: Forecast, has_drives: bool) -> None:
         self.residents: dict[Segment, None] = {}
+        self.has_drives = has_drives
         self._pool = pool
         self._forecast = forecast
-        self._has_drives = has_drives
         self._ranking: list[Segment] = []
         self._uses_left = 0
 
@@ -90,7 +90,7 @@ class Evictor:
     def may_leave(self, segment: Segment) -> bool:
         if segment.pins or segment.leaving or (segment.job and not segment.filled):
             return False
-        return self._has_drives or not segment.dirty
+        return self.has_drives or not segment.dirty
 
     def _seeds(self, thorough: bool) -> Iterator[Piece]:
         yield from self._pool.largest_holes(1)

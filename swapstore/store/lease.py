@@ -12,8 +12,9 @@ from swapstore.store.monitor import Monitor
 class Lease:
     """A context manager that gives each block's offset into `BlockStore.memory`.
 
-    If the operation raises, a block leased for overwriting goes back to the contents that it had
-    on disk. Leaving raises if the store was closed meanwhile, as the memory may not have lasted.
+    If the operation raises, a block leased for overwriting gets its old contents back, unless they
+    were in the pool: then it keeps what was written so far, as ordinary memory would. Leaving
+    raises if the store was closed meanwhile, as the memory may not have lasted.
     """
 
     __slots__ = ("_demand", "_monitor", "_pins", "_unread", "offsets", "sums")
@@ -49,6 +50,14 @@ class Lease:
             segment.filled = segment.dirty = True
             segment.summed = False
 
+    def collect_sums(self) -> None:
+        """Asks the one block's overwriter to fill in `sums`. Call it inside the monitor."""
+        assert self._pins
+        (segment,) = self._pins.segments
+        if segment.slab is None and segment.pins == 1:
+            # Any other writer who comes before the lease ends takes `summed` back.
+            self.sums, segment.summed = segment.sums[:], True
+
     def __enter__(self) -> list[int]:
         return self.offsets
 
@@ -59,8 +68,8 @@ class Lease:
                 if error:
                     self._abandon(pins)
                     return
-                if self.sums is not None and (segment := pins.segments[0]).pins == 1:
-                    segment.sums, segment.summed = self.sums, True
+                if self.sums is not None and (segment := pins.segments[0]).summed:
+                    segment.sums[:] = self.sums
                 self._demand.unpin(pins)
 
     def __del__(self) -> None:
@@ -69,9 +78,12 @@ class Lease:
 
     def _abandon(self, pins: Pins) -> None:
         self._pins = None
+        if self.sums is not None:
+            pins.segments[0].summed = False
         for block, was_blank, damage in self._unread:
-            block.set_blank(was_blank)
-            block.damage = damage
+            # It may have been cleared or freed since, and must then stay blank.
+            block.set_blank(was_blank or block.blank)
+            block.damage = None if block.blank else damage
             if block.segment.slab is None:
                 block.segment.filled = block.segment.dirty = False
         self._demand.unpin(pins)

@@ -31,11 +31,12 @@ class Monitor:
         self.stall_label = contextlib.nullcontext
         # Finalizers may run anywhere, even inside the monitor, so they only leave notes here.
         self.chores: deque[tuple[Callable[[Any], None], object]] = deque()
-        self.owner: int | None = None
         self.interrupted = False
         self._pipeline = pipeline
         self._advance = advance
-        self._lock = threading.Lock()
+        # Never taken twice. It knows its owner without a gap in which a signal could arrive.
+        self._lock = threading.RLock()
+        self.is_mine: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._visited = False
         self._waiters = 0
         self._safe_error: BaseException | None = None
@@ -47,18 +48,16 @@ class Monitor:
 
     def __enter__(self) -> None:
         self.raise_if_closed()
-        me = threading.get_ident()
-        if self.owner == me:
+        if self.is_mine():
             raise SwapError(
                 "A signal handler or finalizer used the store while it was busy on the same "
                 "thread. Set a flag there, and use the store from the main loop."
             )
         try:
             self._lock.acquire()
-            self.owner = me
             self._catch_up()
         except BaseException as error:
-            if self.owner == me:
+            if self.is_mine():
                 self.__exit__(type(error), error, None)
             raise
 
@@ -72,7 +71,6 @@ class Monitor:
         self._safe_error = None
         if self._pipeline.running and not self._busy.is_set():
             self._busy.set()
-        self.owner = None
         self._lock.release()
         if self.interrupted:
             self._raise_interrupt()
@@ -86,17 +84,20 @@ class Monitor:
         self._advance()
         seen, started = self._pipeline.seen, time.perf_counter()
         self._waiters += 1
-        self.owner = None
-        self._lock.release()
         try:
+            self._lock.release()
             self._raise_interrupt()
             with self.stall_label():
                 self._pipeline.wait(seen, _WAIT_MS)
+            self._lock.acquire()
         except BaseException as error:
-            self._reenter(started)
+            if not self.is_mine():
+                self._lock.acquire()
             self._safe_error = error
             raise
-        self._reenter(started)
+        finally:
+            self._waiters -= 1
+            self.stall_seconds += time.perf_counter() - started
         self._catch_up()
 
     def notify(self) -> None:
@@ -106,28 +107,22 @@ class Monitor:
     def close(self, release: Callable[[], None]) -> None:
         """Calls `release` with nobody inside. Those who wait then raise."""
         self.closed_because = "it is closed"
-        self._busy.set()
         # The garbage collector can get here from inside the monitor, or on the helper.
-        if self.owner == threading.get_ident() or threading.current_thread() is self._helper:
+        if self.is_mine() or threading.current_thread() is self._helper:
             threading.Thread(target=self.close, args=(release,)).start()
             return
         # An exception from a signal handler can strand the lock, and closing must still work.
         locked = self._lock.acquire(timeout=10)
         try:
+            self._busy.set()  # under the lock, or the helper could clear it and sleep for ever
             release()
         finally:
-            if locked or self.owner is None:
+            if locked:
                 self._lock.release()
         self._helper.join(timeout=10)
         _open_monitors.discard(self)
         if not _open_monitors:
             _swap_interrupt_handler(_defer_interrupt, signal.default_int_handler)
-
-    def _reenter(self, started: float) -> None:
-        self._lock.acquire()
-        self.owner = threading.get_ident()
-        self._waiters -= 1
-        self.stall_seconds += time.perf_counter() - started
 
     def _catch_up(self) -> None:
         self.raise_if_closed()
@@ -160,7 +155,7 @@ class Monitor:
 def _defer_interrupt(number: int, frame: FrameType | None) -> None:
     """Ctrl-C as usual, but held back for the microseconds in which the books do not balance."""
     for monitor in _open_monitors:
-        if monitor.owner == threading.get_ident() and not monitor.interrupted:
+        if monitor.is_mine() and not monitor.interrupted:
             monitor.interrupted = True
             return
     raise KeyboardInterrupt

@@ -114,7 +114,10 @@ class Residency:
             if segment.region and self.evictor.may_leave(segment):
                 count -= segment.size
                 if segment.dirty:
-                    self.write_back(segment)
+                    try:
+                        self.write_back(segment)
+                    except DiskFullError:
+                        return  # nothing needs this room yet
 
     def drop(self, segment: Segment) -> None:
         if segment.region:
@@ -166,7 +169,7 @@ class Residency:
             self.arrivals.append(segment)
 
     def _read_finished(self, segment: Segment, failure: Failure | None) -> None:
-        segment.job = None
+        segment.job, segment.unreadable = None, failure is not None
         if failure:
             segment.failure = self._drives.explain(failure, segment)
         else:
@@ -179,7 +182,7 @@ class Residency:
             # Still dirty and still in the pool, so nothing is lost.
             segment.failure = self._drives.explain(failure, segment)
         else:
-            segment.dirty = False
+            segment.dirty, segment.failure = False, None
         if claim:
             if failure:
                 claim.failure = segment.failure

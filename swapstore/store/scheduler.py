@@ -1,6 +1,6 @@
 """Work done ahead of need: pending updates, hinted segments, and those the forecast expects."""
 
-from collections import deque
+from collections import OrderedDict
 
 from swapstore.errors import StorageError
 from swapstore.store.blocks import Segment
@@ -24,12 +24,14 @@ class Scheduler:
         self._residency = residency
         self._updater = updater
         self._forecast = forecast
-        self._hints: deque[Segment] = deque()
+        self._hints: OrderedDict[Segment, None] = OrderedDict()
 
     def hint(self, segment: Segment) -> None:
-        if segment.hinted_use is None and segment.size <= self._residency.pool.size:
+        waiting = segment.hinted_use is not None and segment in self._hints
+        if not waiting and segment.size <= self._residency.pool.size:
             segment.hinted_use = self._forecast.now + len(self._hints)
-            self._hints.append(segment)
+            self._hints[segment] = None
+            self._hints.move_to_end(segment)
 
     def advance(self) -> None:
         """Starts whatever can start now."""
@@ -60,13 +62,13 @@ class Scheduler:
     def _fetch_hinted(self) -> None:
         hints = self._hints
         while hints:
-            segment = hints[0]
+            segment = next(iter(hints))
             distance = self._forecast.distance(segment)
             wanted = segment.hinted_use is not None and segment.live_blocks and distance < NEVER
             # Hints from separate calls have the same distance, and must not evict each other.
             if wanted and not self._fetch(segment, distance + len(hints)):
                 return
-            hints.popleft()
+            del hints[segment]
 
     def _fetch_expected(self) -> None:
         forecast = self._forecast

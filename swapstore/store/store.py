@@ -32,7 +32,8 @@ class _Entry:
         self.dtype = dtype
         self.nbytes = nbytes
         self.block = blocks.allocate(nbytes, repr(key))
-        weakref.finalize(self, blocks.free, self.block).atexit = False
+        self.free = weakref.finalize(self, blocks.free, self.block)
+        self.free.atexit = False
 
 
 class Store:
@@ -69,7 +70,11 @@ class Store:
         hash(key)
         source, address = _contiguous(key, tensor)
         entry = _Entry(self._blocks, key, source.shape, source.dtype, source.nbytes)
-        self._blocks.write(entry.block, 0, entry.nbytes, address, source)
+        try:
+            self._blocks.write(entry.block, 0, entry.nbytes, address, source)
+        except BaseException:
+            entry.free()  # the traceback would keep it alive
+            raise
         self._entries[key] = entry
 
     def get(self, key: Hashable) -> Any:
@@ -91,12 +96,15 @@ class Store:
         self._blocks.prefetch([entry.block for entry in entries])
 
     def delete(self, key: Hashable) -> None:
+        entry = self._entries.pop(key, None)
         self._blocks.monitor.raise_if_closed()
-        del self._entries[key]
+        if entry is None:
+            raise KeyError(key)
 
     def __contains__(self, key: Hashable) -> bool:
+        found = key in self._entries
         self._blocks.monitor.raise_if_closed()
-        return key in self._entries
+        return found
 
     def flush(self) -> None:
         """Finishes pending updates, and writes whatever the drives do not have yet."""
@@ -127,8 +135,12 @@ class Store:
         raise TypeError("A Store belongs to one process, and cannot be pickled or copied.")
 
     def _entry(self, key: Hashable) -> _Entry:
+        # In this order, a key that `close` has just removed is not reported as missing.
+        entry = self._entries.get(key)
         self._blocks.monitor.raise_if_closed()
-        return self._entries[key]
+        if entry is None:
+            raise KeyError(key)
+        return entry
 
 
 def blocks_of(store: Store) -> BlockStore:
@@ -141,7 +153,7 @@ def blocks_of(store: Store) -> BlockStore:
 def _folders(nvme_path: object) -> list[Folder]:
     if nvme_path is None:
         return []
-    folders = list(nvme_path) if isinstance(nvme_path, list | tuple) else [nvme_path]
+    folders: list[Any] = list(nvme_path) if isinstance(nvme_path, list | tuple) else [nvme_path]
     if not folders or not all(isinstance(f, str | os.PathLike) and os.fspath(f) for f in folders):
         raise ConfigError(
             f"nvme_path={nvme_path!r} is not a folder, a list of folders, or None for RAM only."
@@ -164,10 +176,12 @@ def _contiguous(key: Hashable, value: object) -> tuple[Any, int]:
     if type(tensor) is not torch.Tensor:
         tensor = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(tensor)
     tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    if tensor.nbytes and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
+        raise TypeError(f"Cannot store {key!r}: the tensor's storage has no memory.")
     return tensor, tensor.data_ptr()
 
 
 def _stall_label() -> contextlib.AbstractContextManager[object]:
-    if torch.autograd._profiler_enabled():
+    if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function("swapstore::stall")
     return contextlib.nullcontext()

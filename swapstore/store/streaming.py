@@ -27,7 +27,7 @@ class Streamer:
     def copy(
         self, block: Block, first: int, end: int, address: int, owner: object, writing: bool
     ) -> None:
-        """The block's segment must be at rest and not filled."""
+        """The segment must be at rest and not filled, and a damaged block overwritten."""
         segment, page = block.segment, self._page_size
         first, end = first + block.offset, end + block.offset
         kernel = copy_kernel(address, first, end, writing, owner)
@@ -39,6 +39,7 @@ class Streamer:
             if block.blank:
                 segment.forget_contents()
             block.set_blank(False)
+            block.damage = None
             # Only pages that are partly overwritten have to be read.
             body_start = min(round_up(first, page), stop)
             body_stop = max(body_start, stop if end == stop else end - end % page)
@@ -54,10 +55,10 @@ class Streamer:
             remaining -= 1
             if failure:
                 errors.append(self._drives.explain(failure, segment))
-                if writing:
-                    block.damage = errors[0]
             if not remaining:
                 segment.job = None
+                if writing and errors and not block.blank:
+                    block.lose(errors[0])
                 self._residency.tidy(segment)
 
         for part_start, part_stop, flags in parts:
@@ -68,4 +69,5 @@ class Streamer:
         while remaining:
             self._monitor.wait()
         if errors:
-            raise errors[0]
+            segment.failure = errors[0]
+            segment.raise_failure()

@@ -100,6 +100,16 @@ class Updater:
             if block.segment.slab is None:
                 block.segment.job = update.job
 
+    def start_releasing(self) -> bool:
+        """Starts the updates whose end will free a block, and says whether there were any."""
+        started = False
+        for update in self.unfinished:
+            releases = any(block.fate is not Fate.KEEP for block in update.blocks)
+            if releases and not update.job and self.can_start(update):
+                self.start(update, urgent=True)
+                started = True
+        return started
+
     def _begin(self, block: Block, written: bool, width: int) -> Operand:
         segment, residency = block.segment, self._residency
         segment.pins += 1
@@ -117,7 +127,8 @@ class Updater:
         flags = 0 if segment.filled else READ
         if written and not address:
             flags |= SUM | WRITE
-        elif written and residency.under_pressure:
+        elif written and residency.under_pressure and segment.pins == 1:
+            # Under a lease the bytes could change again, behind the checksums' back.
             flags |= SUM
         return segment.operand(address, width, flags)
 
@@ -139,11 +150,13 @@ class Updater:
                     segment.filled = True
                 if address and written and segment.filled:
                     segment.dirty = True
-                    segment.summed = bool(flags & SUM) and not error
+                    segment.summed = bool(flags & SUM)
             if error and written:
-                block.damage = error
+                block.lose(error)
             if block.fate is not Fate.KEEP:
                 self._seal_fate(block)
+            elif not segment.live_blocks:
+                self._residency.tidy(segment)
 
 
 def _bytes_of(update: Update) -> int:
