@@ -1,0 +1,3 @@
+from swapstore.cli import main
+
+main()

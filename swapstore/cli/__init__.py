@@ -1,0 +1,22 @@
+"""The `swapstore` command. Commands import what they need when they run, so that help is quick."""
+
+import typer
+
+from swapstore.cli.bench import bench
+from swapstore.errors import SwapError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(bench)
+
+
+@app.callback()
+def _describe() -> None:
+    """Train PyTorch models whose state is far larger than GPU memory and RAM."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="swapstore")
+    except SwapError as error:
+        typer.echo(f"swapstore: {error}", err=True)
+        raise SystemExit(1) from None
