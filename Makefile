@@ -2,6 +2,7 @@
 #
 #   make demo    fine-tune a model in a small pool; ARGS=--help lists the options
 #   make test    run the tests; ARGS goes to pytest
+#   make bench   measure beside the peers, and rewrite docs/performance.md; ARGS=--help
 #   make lint    check style, types, layers and the C
 #   make clean   remove what was built, but keep the virtual environment
 
@@ -16,7 +17,7 @@ SOURCES += $(sort $(dir $(wildcard native/*/*.c)))
 EXTENSIONS := $(wildcard swapstore/aio/_native*.so swapstore/kernels/_native*.so)
 IF_UNBUILT := $(if $(word 2,$(EXTENSIONS)),,unbuilt)
 
-.PHONY: demo test lint clean system unbuilt
+.PHONY: demo test bench lint clean system unbuilt
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-hf
@@ -24,6 +25,12 @@ demo: $(VENV)/.installed-hf
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# DeepSpeed compiles its operators on first use, with the environment's ninja and libaio's headers.
+bench: $(VENV)/.installed-bench
+	@sh scripts/system-packages.sh $(BIN)/python bench
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest bench -o pythonpath=bench
+	$(BIN)/python bench/compare.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -35,7 +42,7 @@ lint: $(VENV)/.installed-dev
 clean:
 	rm -rf build dist *.egg-info .benchmarks .hypothesis .*_cache
 	rm -f $(EXTENSIONS) $(VENV)/.installed-*
-	find examples native scripts swapstore tests -name __pycache__ -prune -exec rm -rf {} +
+	find bench examples native scripts swapstore tests -name __pycache__ -prune -exec rm -rf {} +
 
 system:
 	@sh scripts/system-packages.sh "$(if $(wildcard $(BIN)/pip),$(BIN)/python,$(PYTHON))"

@@ -1,9 +1,10 @@
 #!/bin/sh
-# Checks for what swapstore needs from the system, for the Python given as the argument.
+# Checks for what swapstore needs from the system, for the Python given as the first argument.
 # As root on Debian or Ubuntu it installs what is missing. Otherwise it says how to, and goes on.
 set -eu
 
 python=${1:-python3}
+purpose=${2:-} # "bench" adds what the benchmarks' peers need
 
 has() { command -v "$1" >/dev/null 2>&1; }
 python_can() { "$python" -c "$1" >/dev/null 2>&1; }
@@ -34,6 +35,11 @@ missing_packages() {
     python_can 'import ctypes; ctypes.CDLL("libaio.so.1")' ||
         python_can 'import ctypes; ctypes.CDLL("libaio.so.1t64")' ||
         printf ' %s' "$(libaio_package)"
+    if [ "$purpose" = bench ]; then
+        has fio || printf ' fio'
+        has c++ || printf ' g++'
+        [ -e /usr/include/libaio.h ] || printf ' libaio-dev'
+    fi
 }
 
 require_python() {

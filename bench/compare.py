@@ -1,0 +1,124 @@
+"""Trains beside DeepSpeed and plain PyTorch, and writes the results into docs/performance.md.
+
+Each run is its own process. The systems take turns, round after round, and medians are compared,
+because a machine's speed drifts. DeepSpeed first runs at two sub-group sizes, and keeps the faster.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import report
+
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2}  # the peers round bf16 masters differently
+SUB_GROUPS = ("3e6", "1e7")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    budget: str
+    peer: str | None = None
+    target: float | None = None
+    options: str = ""
+
+    @property
+    def ours(self) -> str:
+        return f"swapstore {self.options} --host-memory {self.budget}"
+
+    @property
+    def theirs(self) -> str | None:
+        return self.peer and f"{self.peer} {self.options}"
+
+
+SUITES = {
+    "speed": [
+        Case("fp32, 32 tokens", "512MiB", "deepspeed", 2.0),
+        Case("fp32, 32 tokens", "2GiB", "deepspeed", 2.5),
+        Case("bf16, 8 tokens", "512MiB", "deepspeed", 1.8, "--dtype bf16 --tokens 8"),
+        Case("fp32, 32 tokens, 4 micro-batches", "512MiB", "deepspeed", 1.5, "--accumulate 4"),
+        Case("fp32, 512 tokens", "512MiB", "torch", 0.8, "--tokens 512"),
+        Case("fp32, 1024 tokens", "512MiB", "torch", 0.9, "--tokens 1024"),
+        Case("fp32, 32 tokens", "6GiB", "torch", 0.9),
+    ],
+    "budget": [Case("fp32, 32 tokens", f"{mib}MiB") for mib in (128, 512, 1024, 2048, 4096)],
+    # The budget grows with the model, so that the same share of it is on disk.
+    "size": [
+        Case("7 layers", "168MiB", options="--layers 7"),
+        Case("24 layers", "512MiB"),
+        Case("19 wide layers", "1600MiB", options="--layers 19 --hidden 2048"),
+        Case("1,111 narrow layers", "352MiB", "torch", options="--layers 1111 --hidden 128"),
+    ],
+}
+
+
+def run(command: str, options: argparse.Namespace) -> dict:
+    if command.startswith("deepspeed") and "--sub-group" not in command:
+        sizes = [options.sub_group] if options.sub_group else SUB_GROUPS
+        results = {size: run(f"{command} --sub-group {size}", options) for size in sizes}
+        options.sub_group = min(results, key=lambda size: results[size]["step_s"])
+        return results[options.sub_group]
+    arguments = [*command.split(), "--steps", str(options.steps), "--dir", options.dir]
+    # DeepSpeed compiles its operators on first use, and looks for ninja on the path.
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("workload.py"), *arguments],
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        sys.exit(f"{done.stderr[-3000:]}\n`{command}` failed.")
+    result = json.loads(next(line for line in done.stdout.splitlines()[::-1] if line[:1] == "{"))
+    print(f"{result['step_s']:6.2f} s a step, {result['peak_mib']:5} MiB: {command}", flush=True)
+    return result
+
+
+def summarize(runs: list[dict]) -> dict:
+    medians = {
+        key: statistics.median(run[key] for run in runs)
+        for key in ("step_s", "bytes_per_parameter")
+    }
+    return runs[0] | medians | {"peak_mib": max(run["peak_mib"] for run in runs)}
+
+
+def compare(case: Case, runs: dict[str, list[dict]]) -> report.Row:
+    ours = summarize(runs[case.ours])
+    peer = summarize(runs[case.theirs]) if case.theirs else None
+    if peer:
+        gap = max(abs(a - b) for a, b in zip(ours["losses"], peer["losses"], strict=True))
+        if not gap <= LOSS_TOLERANCE["bf16" if "bf16" in case.options else "fp32"]:
+            sys.exit(f"{case.name}: the losses differ from {case.peer}'s by {gap}.")
+    return report.Row(case.name, case.budget, ours, case.peer, peer, case.target)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=list(SUITES), action="append", help="default: all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=7, help="of which the first two are untimed")
+    parser.add_argument("--dir", default="/var/tmp", help="a folder on the drive to measure")
+    parser.add_argument("--sub-group", help="DeepSpeed's sub_group_size; default: the faster one")
+    options = parser.parse_args()
+    if options.rounds < 1 or options.steps < 3:
+        parser.error("at least 1 round and 3 steps are needed")
+
+    for suite in options.suite or SUITES:
+        cases = SUITES[suite]
+        runs = {command: [] for case in cases for command in (case.ours, case.theirs) if command}
+        for round_number in range(1, options.rounds + 1):
+            for command, results in runs.items():
+                results.append(run(command, options))
+            # After every round, so that stopping a long run early still leaves its results.
+            rows = [compare(case, runs) for case in cases]
+            table = report.publish(suite, rows, round_number, options.steps)
+        print(table)
+
+
+if __name__ == "__main__":
+    main()
