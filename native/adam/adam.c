@@ -65,14 +65,15 @@ INLINE void update_format(const struct sw_adam *a, void *const *o, uint64_t coun
         update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, false, false);
 }
 
-enum { LANES = 32 };
+enum { LANES = 32, RUN = 1024 };
 
 /* Short runs are summed in fp32 lanes, which is fast; the runs in fp64, which is accurate. */
-INLINE double add_squares(double total, const void *values, uint64_t count, uint32_t format) {
+INLINE double sum_squares(const void *values, uint64_t count, uint32_t format) {
+    double total = 0;
     uint64_t i = 0;
-    for (; i + SW_SQUARES_RUN <= count; i += SW_SQUARES_RUN) {
+    for (; i + RUN <= count; i += RUN) {
         float lanes[LANES] = {0};
-        for (uint64_t row = i; row < i + SW_SQUARES_RUN; row += LANES)
+        for (uint64_t row = i; row < i + RUN; row += LANES)
             for (unsigned lane = 0; lane < LANES; lane++) {
                 float value = load(values, row + lane, format);
                 lanes[lane] += value * value;
@@ -96,11 +97,10 @@ INLINE double add_squares(double total, const void *values, uint64_t count, uint
         else                                                                                       \
             update_format(a, o, count, SW_FP16);                                                   \
     }                                                                                              \
-    target static double add_squares_##level(double total, const void *values, uint64_t count,     \
-                                             uint32_t format) {                                    \
-        return format == SW_FP32   ? add_squares(total, values, count, SW_FP32)                    \
-               : format == SW_BF16 ? add_squares(total, values, count, SW_BF16)                    \
-                                   : add_squares(total, values, count, SW_FP16);                   \
+    target static double sum_squares_##level(const void *values, uint64_t size, uint32_t format) { \
+        return format == SW_FP32   ? sum_squares(values, size / 4, SW_FP32)                        \
+               : format == SW_BF16 ? sum_squares(values, size / 2, SW_BF16)                        \
+                                   : sum_squares(values, size / 2, SW_FP16);                       \
     }
 
 DEFINE_LEVEL(portable, )
@@ -131,7 +131,9 @@ void sw_adam_kernel(const void *arguments, void *const *operands, uint64_t first
     AT_LEVEL(adam->level, update)(adam, operands, count);
 }
 
-double sw_add_squares(double total, uintptr_t values, uint64_t count, uint32_t format,
-                      uint32_t level) {
-    return AT_LEVEL(level, add_squares)(total, (const void *)values, count, format);
+void sw_squares_kernel(const void *arguments, void *const *operands, uint64_t first,
+                       uint64_t count) {
+    const struct sw_squares *squares = arguments;
+    ((double *)squares->sums)[first / squares->piece_size] =
+        AT_LEVEL(squares->level, sum_squares)(operands[0], count, squares->format);
 }

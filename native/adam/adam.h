@@ -12,7 +12,6 @@
 /* cffi: begin */
 enum { SW_FP32, SW_BF16, SW_FP16 };
 enum { SW_PORTABLE, SW_AVX2, SW_AVX512 };
-enum { SW_SQUARES_RUN = 1024 };
 
 struct sw_adam {
     uint32_t format, level, amsgrad;
@@ -33,10 +32,15 @@ uint32_t sw_best_level(void);
  * master; and with `amsgrad` the running maximum. */
 void sw_adam_kernel(const void *arguments, void *const *operands, uint64_t first, uint64_t count);
 
-/* Returns `total` plus the squares of `count` values, added in a fixed order. Cutting the values
- * into several calls at multiples of SW_SQUARES_RUN changes nothing. */
-double sw_add_squares(double total, uintptr_t values, uint64_t count, uint32_t format,
-                      uint32_t level);
+/* An sw_kernel over bytes. `arguments` is a struct sw_squares. Each call covers at most one piece,
+ * and stores the sum of its values' squares, added in a fixed order, in that piece's place. */
+struct sw_squares {
+    uintptr_t sums; /* a double per piece */
+    uint64_t piece_size;
+    uint32_t format, level;
+};
+void sw_squares_kernel(const void *arguments, void *const *operands, uint64_t first,
+                       uint64_t count);
 /* cffi: end */
 
 #endif

@@ -1,7 +1,14 @@
 #include "checksum.h"
 #include "pipeline.h"
 
+#include <stdatomic.h>
 #include <string.h>
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+enum { STRETCH = 8 * SW_PIECE, PARALLEL_FROM = 2 * STRETCH };
 
 void sw_copy_kernel(const void *arguments, void *const *operands, uint64_t first, uint64_t count) {
     const struct sw_copy *copy = arguments;
@@ -17,11 +24,52 @@ void sw_copy_kernel(const void *arguments, void *const *operands, uint64_t first
         memcpy(outside, inside, to - from);
 }
 
-void sw_copy_and_sum(uintptr_t to, uintptr_t from, uint64_t size, uintptr_t sums,
-                     uint32_t page_size) {
-    for (uint64_t at = 0; at < size; at += page_size) {
-        size_t count = size - at < page_size ? size - at : page_size;
-        memcpy((char *)to + at, (const char *)from + at, count);
-        ((uint32_t *)sums)[at / page_size] = sw_checksum((const char *)to + at, count);
-    }
+/* The copy is not about to be read, so fetching its cache lines first would be wasted traffic. */
+static void copy_past_cache(char *to, const char *from, size_t size) {
+    size_t at = 0;
+#if defined(__x86_64__)
+    if ((uintptr_t)to % 64 == 0)
+        for (; at + 64 <= size; at += 64)
+            for (size_t i = at; i < at + 64; i += 16)
+                _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+#endif
+    memcpy(to + at, from + at, size - at);
+}
+
+struct pass {
+    const struct sw_intake *intake;
+    _Atomic uint64_t next;
+};
+
+static void take_piece(const struct sw_intake *intake, uint64_t at, size_t size) {
+    char *from = (char *)intake->source + at;
+    char *to = (char *)intake->target + at;
+    if (intake->target && intake->size >= PARALLEL_FROM)
+        copy_past_cache(to, from, size);
+    else if (intake->target)
+        memcpy(to, from, size);
+    for (size_t done = 0; intake->sums && done < size; done += intake->page_size)
+        ((uint32_t *)intake->sums)[(at + done) / intake->page_size] = sw_checksum(
+            from + done, size - done < intake->page_size ? size - done : intake->page_size);
+    if (intake->kernel)
+        ((sw_kernel)intake->kernel)((const void *)intake->arguments, (void *[]){from}, at, size);
+}
+
+static void take_stretches(void *argument) {
+    struct pass *pass = argument;
+    uint64_t size = pass->intake->size, first;
+    while ((first = atomic_fetch_add(&pass->next, STRETCH)) < size)
+        for (uint64_t at = first; at < first + STRETCH && at < size; at += SW_PIECE)
+            take_piece(pass->intake, at, size - at < SW_PIECE ? size - at : SW_PIECE);
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
+}
+
+void sw_take_in(const struct sw_intake *intake) {
+    struct pass pass = {intake, 0};
+    if (intake->parallel && intake->size >= PARALLEL_FROM)
+        ((sw_gomp_parallel)intake->parallel)(take_stretches, &pass, 0, 0);
+    else
+        take_stretches(&pass);
 }

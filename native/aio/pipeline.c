@@ -412,14 +412,31 @@ uint32_t sw_pipeline_reap(struct sw_pipeline *pipeline, uint64_t *ids, uint32_t 
     return count;
 }
 
-void sw_pipeline_wait(struct sw_pipeline *pipeline, uint64_t seen, uint32_t timeout_ms) {
-    uint64_t until = now_ns(CLOCK_MONOTONIC) + timeout_ms * 1000000ull;
-    struct timespec deadline = {(time_t)(until / 1000000000u), (long)(until % 1000000000u)};
+struct vigil {
+    struct sw_pipeline *pipeline;
+    uint64_t seen;
+    struct timespec deadline;
+};
+
+static void await_event(void *argument) {
+    const struct vigil *vigil = argument;
+    struct sw_pipeline *pipeline = vigil->pipeline;
     pthread_mutex_lock(&pipeline->lock);
-    while (pipeline->counters.events == seen &&
-           pthread_cond_timedwait(&pipeline->progress, &pipeline->lock, &deadline) == 0) {
+    while (pipeline->counters.events == vigil->seen &&
+           pthread_cond_timedwait(&pipeline->progress, &pipeline->lock, &vigil->deadline) == 0) {
     }
     pthread_mutex_unlock(&pipeline->lock);
+}
+
+void sw_pipeline_wait(struct sw_pipeline *pipeline, uint64_t seen, uint32_t timeout_ms,
+                      uintptr_t parallel) {
+    uint64_t until = now_ns(CLOCK_MONOTONIC) + timeout_ms * 1000000ull;
+    struct vigil vigil = {
+        pipeline, seen, {(time_t)(until / 1000000000u), (long)(until % 1000000000u)}};
+    if (parallel)
+        ((sw_gomp_parallel)parallel)(await_event, &vigil, 0, 0);
+    else
+        await_event(&vigil);
 }
 
 void sw_pipeline_wake(struct sw_pipeline *pipeline) {

@@ -87,8 +87,10 @@ void sw_pipeline_submit(struct sw_pipeline *pipeline, struct sw_job *job);
 void sw_pipeline_hurry(struct sw_pipeline *pipeline, struct sw_job *job);
 /* Stores the ids of up to `most` finished jobs, and returns how many. */
 uint32_t sw_pipeline_reap(struct sw_pipeline *pipeline, uint64_t *ids, uint32_t most);
-/* Returns once `events` differs from `seen`, or after the timeout. */
-void sw_pipeline_wait(struct sw_pipeline *pipeline, uint64_t seen, uint32_t timeout_ms);
+/* Returns once `events` differs from `seen`, or after the timeout. Given GOMP_parallel, it puts the
+ * caller's OpenMP threads to sleep too, which would otherwise spin on the workers' cores. */
+void sw_pipeline_wait(struct sw_pipeline *pipeline, uint64_t seen, uint32_t timeout_ms,
+                      uintptr_t parallel);
 void sw_pipeline_wake(struct sw_pipeline *pipeline);
 /* Abandons queued work, lets requests in flight end, and ends the threads. */
 void sw_pipeline_stop(struct sw_pipeline *pipeline);
@@ -102,12 +104,33 @@ struct sw_copy {
 };
 void sw_copy_kernel(const void *arguments, void *const *operands, uint64_t first, uint64_t count);
 
-/* Copies on the calling thread, and notes each page's checksum while it is in the cache. */
-void sw_copy_and_sum(uintptr_t to, uintptr_t from, uint64_t size, uintptr_t sums,
-                     uint32_t page_size);
+/* A kernel whose one operand is an array of calls, so that many small ones cost a single job. */
+struct sw_call {
+    uintptr_t kernel, arguments;
+    uint64_t count;
+    uintptr_t operands[SW_MAX_OPERANDS];
+};
+void sw_batch_kernel(const void *arguments, void *const *operands, uint64_t first, uint64_t count);
+
+/* One pass over memory that copies it, notes its checksums and shows it to a kernel, a piece at a
+ * time. Each of the three is left out if its address is 0. It returns when all is done. */
+enum { SW_PIECE = 65536 };
+struct sw_intake {
+    uintptr_t source, target;
+    uint64_t size;
+    uintptr_t sums;
+    uint32_t page_size; /* at most SW_PIECE */
+    uintptr_t kernel, arguments; /* its elements are bytes, and it must not change them */
+    /* GOMP_parallel, or 0 for this thread alone. torch's OpenMP threads spin for a while after
+     * each operation, so borrowing them is quick, and any other helper would compete with them. */
+    uintptr_t parallel;
+};
+void sw_take_in(const struct sw_intake *intake);
 
 /* The alignment that direct I/O on `fd` needs, or 0 if the kernel does not say. */
 uint32_t sw_direct_alignment(int fd);
 /* cffi: end */
+
+typedef void (*sw_gomp_parallel)(void (*run)(void *), void *data, unsigned threads, unsigned flags);
 
 #endif

@@ -1,6 +1,7 @@
 """Asynchronous direct I/O: swap files, and the native pipeline that reads and writes them."""
 
 from swapstore.aio.files import SwapFile
+from swapstore.aio.intake import take_in
 from swapstore.aio.pipeline import (
     DRIVE_SHIFT,
     MAX_DRIVES,
@@ -14,7 +15,6 @@ from swapstore.aio.pipeline import (
     Kernel,
     Operand,
     Pipeline,
-    copy_and_sum,
     copy_kernel,
 )
 
@@ -32,6 +32,6 @@ __all__ = [
     "Operand",
     "Pipeline",
     "SwapFile",
-    "copy_and_sum",
     "copy_kernel",
+    "take_in",
 ]

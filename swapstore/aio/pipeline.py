@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from swapstore.aio._native import ffi, lib
 from swapstore.aio.files import SwapFile
+from swapstore.aio.openmp import parallel_entry
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import warn_once
 
@@ -29,8 +30,6 @@ _REAP_BATCH = 256
 # A struct sw_operand: the addresses of memory, places and sums; then width and flags.
 Operand = tuple[int, int, int, int, int]
 Job = Any
-
-copy_and_sum: Callable[[int, int, int, int, int], None] = lib.sw_copy_and_sum
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,7 @@ class Failure(NamedTuple):
 
 
 _COPY = int(ffi.cast("uintptr_t", ffi.addressof(lib, "sw_copy_kernel")))
+_BATCH = int(ffi.cast("uintptr_t", ffi.addressof(lib, "sw_batch_kernel")))
 _JOB = ffi.typeof("struct sw_job *")
 
 
@@ -122,6 +122,20 @@ class Pipeline:
         lib.sw_pipeline_submit(self._native, job)
         return job
 
+    def submit_calls(
+        self,
+        calls: Sequence[tuple[Kernel, int, Sequence[int]]],
+        finished: Callable[[Failure | None], None],
+        urgent: bool = False,
+    ) -> Job:
+        """Starts one job that runs each kernel on its count of elements at its addresses."""
+        table = ffi.new(
+            "struct sw_call[]", [(k.function, k.arguments, *rest) for k, *rest in calls]
+        )
+        operand = int(ffi.cast("uintptr_t", table)), 0, 0, ffi.sizeof("struct sw_call"), 0
+        kernel = Kernel(_BATCH, 0, (table, calls))
+        return self.submit([operand], 0, len(calls), finished, kernel, urgent)
+
     def hurry(self, job: Job) -> None:
         lib.sw_pipeline_hurry(self._native, job)
 
@@ -141,7 +155,7 @@ class Pipeline:
 
     def wait(self, seen: int, timeout_ms: int) -> None:
         """Sleeps until something happens that a `reap` had not `seen`."""
-        lib.sw_pipeline_wait(self._native, seen, timeout_ms)
+        lib.sw_pipeline_wait(self._native, seen, timeout_ms, parallel_entry())
 
     def wake(self) -> None:
         lib.sw_pipeline_wake(self._native)

@@ -108,9 +108,9 @@ class Precision(Section):
 
 
 class Aio(Section):
-    not_needed = """block_size intra_op_parallelism overlap_events single_submit thread_count
-        use_gds"""
+    not_needed = "intra_op_parallelism overlap_events single_submit thread_count use_gds"
 
+    block_size: Size | None = None
     queue_depth: PositiveInt | None = None
 
 

@@ -13,6 +13,7 @@ from swapstore.errors import ConfigError
 from swapstore.optim import Adam, AdamW
 from swapstore.paging import offload, store_of
 from swapstore.store import Store
+from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
 
 
 def initialize(
@@ -54,8 +55,12 @@ def initialize(
 
 
 def _open_store(config: Config) -> Store:
-    options: dict[str, Any] = config.aio.model_dump(include={"queue_depth"}, exclude_none=True)
-    return Store(config.nvme_paths or None, config.swapstore.host_memory, **options)
+    return Store(
+        config.nvme_paths or None,
+        config.swapstore.host_memory,
+        request_size=config.aio.block_size,
+        queue_depth=config.aio.queue_depth or DEFAULT_QUEUE_DEPTH,
+    )
 
 
 def _make_optimizer(parameters: Iterable[Any], config: Config) -> Adam | None:

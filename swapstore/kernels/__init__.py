@@ -1,6 +1,7 @@
 """The SIMD arithmetic in `native/adam`, on raw addresses."""
 
 import math
+from array import array
 from typing import NamedTuple
 
 from swapstore.kernels._native import ffi, lib
@@ -8,13 +9,15 @@ from swapstore.kernels._native import ffi, lib
 FP32: int = lib.SW_FP32
 BF16: int = lib.SW_BF16
 FP16: int = lib.SW_FP16
-SQUARES_RUN: int = lib.SW_SQUARES_RUN
 
 # The levels that this processor runs, least first.
 LEVELS = ("portable", "AVX2", "AVX-512")[: lib.sw_best_level() + 1]
 level = len(LEVELS) - 1
 
 ADAM_FUNCTION = int(ffi.cast("uintptr_t", ffi.addressof(lib, "sw_adam_kernel")))
+SQUARES_FUNCTION = int(ffi.cast("uintptr_t", ffi.addressof(lib, "sw_squares_kernel")))
+
+_SQUARES = ffi.typeof("struct sw_squares *")
 
 
 class AdamSettings(NamedTuple):
@@ -58,6 +61,10 @@ class AdamArguments:
         lib.sw_adam_kernel(self._native, operands, 0, count)
 
 
-def add_squares(total: float, address: int, count: int, format: int) -> float:
-    result: float = lib.sw_add_squares(total, address, count, format, level)
-    return result
+class SquaresArguments:
+    """Collects in `sums` the sum of squares of each piece of `nbytes` bytes."""
+
+    def __init__(self, nbytes: int, piece_size: int, format: int) -> None:
+        self.sums = array("d", bytes(8 * -(-nbytes // piece_size)))
+        self._native = ffi.new(_SQUARES, (self.sums.buffer_info()[0], piece_size, format, level))
+        self.address = int(ffi.cast("uintptr_t", self._native))

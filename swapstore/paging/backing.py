@@ -7,6 +7,7 @@ from weakref import ReferenceType, WeakSet, ref
 
 import torch
 
+from swapstore.aio import Kernel
 from swapstore.paging import heap, internals
 from swapstore.sizes import MIB
 from swapstore.store import Block, BlockStore, Store, blocks_of
@@ -26,13 +27,15 @@ class Home:
     """Passes one block on from each step's gradient or cast to the next step's, so that the store
     can tell when it will be needed."""
 
-    __slots__ = ("block", "blocks")
+    __slots__ = ("block", "blocks", "gone")
 
     def __init__(self, blocks: BlockStore) -> None:
         self.blocks = blocks
         self.block: Block | None = None
+        self.gone = False  # in a cycle, the collector may finalize a home before its tenant
 
     def __del__(self) -> None:
+        self.gone = True
         if self.block:
             self.blocks.free(self.block)
 
@@ -103,7 +106,7 @@ class Backing:
     def __del__(self) -> None:
         if not hasattr(self, "block"):
             return
-        if self.home and not self.home.block:
+        if self.home and not (self.home.block or self.home.gone):
             self.blocks.clear(self.block)
             self.home.block = self.block
         else:
@@ -133,13 +136,22 @@ class Backing:
         else:
             bytes_at(into, end - first).copy_(self.loan[first:end])
 
-    def write(self, first: int, end: int, source: torch.Tensor, cache: bool = True) -> None:
+    def write(
+        self,
+        first: int,
+        end: int,
+        source: torch.Tensor,
+        cache: bool = True,
+        inspect: Kernel | None = None,
+    ) -> None:
         """The reverse of `read`."""
         self.before_reading()
         self.before_writing()
+        heap.note_traffic(end - first)
         if self.loan is None:
-            self.blocks.write(self.block, first, end, source.data_ptr(), source, cache)
+            self.blocks.write(self.block, first, end, source.data_ptr(), source, cache, inspect)
         else:
+            assert inspect is None
             self.loan[first:end].copy_(bytes_at(source, end - first))
 
     def before_reading(self) -> None:
@@ -150,7 +162,6 @@ class Backing:
             self._apply_scale()
 
     def before_writing(self) -> None:
-        heap.note_traffic(self.nbytes)
         self.square_sum = self.pickled = None
         if self.snapshots:
             copy = self.duplicate()

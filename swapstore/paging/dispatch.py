@@ -15,8 +15,17 @@ from torch import Tensor
 
 from swapstore.errors import SwapError
 from swapstore.paging import internals
+from swapstore.paging.backing import Backing
 from swapstore.paging.internals import Operator
-from swapstore.paging.operands import Args, Call, Kwargs, can_lease, map_tensors, run_leased
+from swapstore.paging.operands import (
+    Args,
+    Call,
+    Kwargs,
+    can_lease,
+    map_tensors,
+    run_leased,
+    run_reading,
+)
 from swapstore.paging.tensor import (
     PagedTensor,
     TiledTensor,
@@ -48,15 +57,22 @@ _RESIZES = _names("resize_ resize_as_ set_")
 _LISTWISE = ("aten::_foreach_", "aten::_fused_ada", "aten::_fused_sgd", "aten::_amp_foreach_")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
+_handlers: dict[int, Handler] = {}
+_operators: dict[int, Operator] = {}
+
 
 @internals.never_compiled
 def _dispatch(
     cls: type, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
-    return _handler_for(operator)(operator, args, kwargs or {})
+    # By id, since hashing an operator is a Python call. `_operators` keeps the ids unique.
+    handler = _handlers.get(id(operator))
+    if handler is None:
+        handler, _operators[id(operator)] = _handler_for(operator), operator
+        _handlers[id(operator)] = handler
+    return handler(operator, args, kwargs or {})
 
 
-@functools.cache
 def _handler_for(operator: Operator) -> Handler:
     name = internals.name_of(operator)
     writes = internals.written_arguments(operator)
@@ -66,7 +82,9 @@ def _handler_for(operator: Operator) -> Handler:
         writes = names
     elif "batch_norm" in name and "backward" not in name:
         writes += [(i, argument) for i, argument in names if argument in _RUNNING_STATISTICS]
-    compute = functools.partial(_compute, writes, name in _OVERWRITES)
+    compute: Handler = functools.partial(_compute, writes, name in _OVERWRITES)
+    if not writes and internals.takes_only_single_tensors(operator):
+        compute = _read
 
     if name in _RESIZES:
         return _resize
@@ -89,6 +107,11 @@ def _handler_for(operator: Operator) -> Handler:
     return functools.partial(special[operator], compute) if operator in special else compute
 
 
+def _read(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    result = run_reading(operator, args, kwargs)
+    return _compute([], False, operator, args, kwargs) if result is NotImplemented else result
+
+
 def _compute(
     writes: list[tuple[int, str]], overwrites: bool, operator: Operator, args: Args, kwargs: Kwargs
 ) -> Any:
@@ -108,17 +131,18 @@ def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     source = args[0]
     if not isinstance(source, PagedTensor):
         return _compute([], False, operator, args, kwargs)
-    backing = source._backing
-    cls = TiledTensor if backing.oversize else PagedTensor
-
-    def wrap(plain: Tensor) -> PagedTensor:
-        view = internals.retype(cls, plain)
-        view._backing = backing
-        return view
-
     # torch's own view kernels touch no data, so they can run on the memoryless storage.
     with internals.below_dispatch():
-        return map_tensors(wrap, operator(*args, **kwargs))
+        views = operator(*args, **kwargs)
+        if isinstance(views, Tensor):
+            return _wrap_view(views, source._backing)
+        return [_wrap_view(view, source._backing) for view in views]
+
+
+def _wrap_view(plain: Tensor, backing: Backing) -> PagedTensor:
+    view = internals.retype(TiledTensor if backing.oversize else PagedTensor, plain)
+    view._backing = backing
+    return view
 
 
 def _resize(operator: Operator, args: Args, kwargs: Kwargs) -> Any:

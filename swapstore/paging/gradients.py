@@ -1,13 +1,20 @@
 """Pages each gradient as soon as it is accumulated, noting its norm while it is in the cache."""
 
+import itertools
+import math
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from swapstore import kernels
+from swapstore.aio import Kernel, take_in
+from swapstore.aio.intake import PIECE
 from swapstore.paging import internals
-from swapstore.paging.backing import TILE_BYTES, new_bytes
+from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes
 from swapstore.paging.tensor import (
     PagedTensor,
+    alias_like,
     can_be_paged,
     covers_backing,
     is_paged,
@@ -52,44 +59,65 @@ def _page_gradient(parameter: PagedTensor) -> None:
 
 def paged_gradient(parameter: PagedTensor, gradient: Tensor) -> PagedTensor:
     backing = parameter._backing.derive(span_bytes(gradient), "the gradient of", "gradients", True)
-    paged = page_copy(gradient, backing)
-    if gradient.dtype in FORMATS and gradient.nbytes == backing.nbytes:
-        backing.square_sum = gradient.dtype, square_sum(gradient)
-    return paged
+    if gradient.dtype not in FORMATS or gradient.nbytes != backing.nbytes:
+        return page_copy(gradient, backing)
+    squares = _Squares(gradient.dtype)
+    backing.write(0, backing.nbytes, gradient, inspect=squares.kernel_for(backing.nbytes))
+    backing.square_sum = gradient.dtype, squares.total()
+    return alias_like(backing, gradient)
+
+
+class _Squares:
+    """A sum of squares that depends neither on threads nor on tiles."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._format = FORMATS[dtype]
+        self._parts: list[kernels.SquaresArguments] = []
+
+    def kernel_for(self, nbytes: int) -> Kernel:
+        self._parts.append(part := kernels.SquaresArguments(nbytes, PIECE, self._format))
+        return Kernel(kernels.SQUARES_FUNCTION, part.address, part)
+
+    def add(self, address: int, nbytes: int) -> Self:
+        take_in(address, nbytes, inspect=self.kernel_for(nbytes))
+        return self
+
+    def total(self) -> float:
+        return math.fsum(itertools.chain.from_iterable(part.sums for part in self._parts))
 
 
 def square_sum(tensor: Tensor) -> float:
     """The sum of the squared magnitudes, the same wherever the tensor lives."""
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    format = FORMATS.get(tensor.dtype)
-    if is_paged(tensor) and format is not None and covers_backing(tensor):
-        return _paged_square_sum(tensor, format)
-    if format is not None and can_be_paged(tensor) and internals.is_dense(tensor):
-        return kernels.add_squares(0.0, tensor.data_ptr(), tensor.numel(), format)
+    if tensor.dtype in FORMATS:
+        if is_paged(tensor) and covers_backing(tensor):
+            return _paged_square_sum(tensor._backing, tensor.dtype)
+        if can_be_paged(tensor) and internals.is_dense(tensor):
+            return _Squares(tensor.dtype).add(tensor.data_ptr(), tensor.nbytes).total()
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     norm: float = torch.linalg.vector_norm(tensor.detach(), dtype=dtype).item()
     return norm * norm
 
 
-def _paged_square_sum(tensor: PagedTensor, format: int) -> float:
-    backing, blocks, size = tensor._backing, tensor._backing.blocks, tensor.itemsize
-    if backing.square_sum and backing.square_sum[0] == tensor.dtype:
+def _paged_square_sum(backing: Backing, dtype: torch.dtype) -> float:
+    if backing.square_sum and backing.square_sum[0] == dtype:
         return backing.square_sum[1] * backing.scale * backing.scale
     backing.before_reading()
+    squares, blocks = _Squares(dtype), backing.blocks
     if backing.loan is not None:
-        return kernels.add_squares(0.0, backing.loan.data_ptr(), tensor.numel(), format)
-    total = 0.0
+        return squares.add(backing.loan.data_ptr(), backing.nbytes).total()
     if blocks.fits([backing.block]):
         with blocks.lease({backing.block: Access.READ}) as (offset,):
-            total = kernels.add_squares(total, blocks.address + offset, tensor.numel(), format)
+            squares.add(blocks.address + offset, backing.nbytes)
     else:
         buffer = new_bytes(min(TILE_BYTES, backing.nbytes))
         for first in range(0, backing.nbytes, TILE_BYTES):
             end = min(backing.nbytes, first + TILE_BYTES)
             backing.read(first, end, buffer)
-            total = kernels.add_squares(total, buffer.data_ptr(), (end - first) // size, format)
-    backing.square_sum = tensor.dtype, total
+            squares.add(buffer.data_ptr(), end - first)
+    total = squares.total()
+    backing.square_sum = dtype, total
     return total
 
 

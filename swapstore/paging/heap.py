@@ -1,10 +1,10 @@
 """Keeps glibc's heap small and fast under a stream of short-lived, tensor-sized allocations.
 
 Each gradient is allocated, paged out and freed. Left alone, glibc cannot reuse those chunks: it
-keeps the slivers cut off for alignment in its fast bins, so a freed chunk is always a little too
-small for the next request, and the heap grows by hundreds of MiB. Mapping each one afresh is small
-but slow, at a page fault per 4 KiB. So chunks are made reusable and kept, and the free ones are
-given back whenever the process has grown by more than a fixed slack.
+caches the slivers that it cut off for alignment, so a freed chunk is always a little too small for
+the next request, and the heap grows by hundreds of MiB. Mapping each one afresh is small but slow,
+at a page fault per 4 KiB. So the slivers are released, which makes the chunks reusable, and free
+chunks are given back only when the process outgrows its real peak by more than a fixed slack.
 """
 
 import ctypes
@@ -15,13 +15,17 @@ import os
 from swapstore.sizes import GIB, MIB
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
-_SLACK = 64 * MIB
+_SLACK = 48 * MIB
 _CHECK_EVERY = 16 * MIB
 
+_SLIVER_SIZES = range(24, 120, 16)
+_CACHED_PER_SIZE = 7
+
 _libc = ctypes.CDLL(None)
-_is_glibc = hasattr(_libc, "mallopt") and hasattr(_libc, "malloc_trim")
+_libc.malloc.restype, _libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+_is_glibc = hasattr(_libc, "gnu_get_libc_version")
 _unchecked = 0
-_size_at_trim = 0
+_needed = 0  # the most that the process has held with no free chunks in it
 
 
 @functools.cache
@@ -38,19 +42,34 @@ def tune() -> None:
 
 def note_traffic(nbytes: int) -> None:
     """Called as bytes go into a store, since their source is about to be freed."""
-    global _unchecked
+    global _unchecked, _needed
+    if nbytes >= MIB and _is_glibc:
+        _release_slivers()
     _unchecked += nbytes
     if _unchecked >= _CHECK_EVERY:
         _unchecked = 0
-        if _resident_size() > _size_at_trim + _SLACK:
-            trim()
+        if _resident_size() > _needed + _SLACK:
+            _needed = max(_needed, _trim())
 
 
-def trim() -> None:
-    global _size_at_trim
+def start_afresh() -> None:
+    """Forgets what earlier work needed, which says nothing about a new model's."""
+    global _needed
+    _needed = _trim()
+
+
+def _release_slivers() -> None:
+    """Takes the slivers out of the thread's cache, and frees them once it is full of others."""
+    for size in _SLIVER_SIZES:
+        chunks = [_libc.malloc(size) for _ in range(2 * _CACHED_PER_SIZE)]
+        for chunk in reversed(chunks):
+            _libc.free(chunk)
+
+
+def _trim() -> int:
     if _is_glibc:
         _libc.malloc_trim(0)
-    _size_at_trim = _resident_size()
+    return _resident_size()
 
 
 def _resident_size() -> int:

@@ -72,6 +72,10 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 
 
+def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(first, second))
+
+
 def shares_storage(tensor: torch.Tensor) -> bool:
     """Whether any other tensor uses this one's storage."""
     storage = tensor.untyped_storage()  # counts as one user itself
@@ -109,6 +113,12 @@ def written_arguments(operator: Operator) -> list[tuple[int, str]]:
 
 def argument_names(operator: Operator) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+def takes_only_single_tensors(operator: Operator) -> bool:
+    """No lists of tensors, and no tensors by keyword."""
+    tensors = [a for a in operator._schema.arguments if "Tensor" in str(a.type)]
+    return not any(a.kwarg_only or "List" in str(a.type) for a in tensors)
 
 
 def is_composite(operator: Operator) -> bool:

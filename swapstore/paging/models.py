@@ -48,6 +48,7 @@ def offload(
     if not isinstance(model, nn.Module):
         raise ConfigError(f"offload takes a torch.nn.Module, not {type(model).__name__}.")
     if page_parameters(model.named_parameters(), store):
+        heap.start_afresh()
         _summarize([model], store)
     _name_blocks(model)
     return model
@@ -85,7 +86,7 @@ def building(
     ):
         yield
     page_parameters(shared, store)
-    heap.trim()
+    heap.start_afresh()
     roots = [module for key, module in parents.items() if key not in children]
     for root in roots:
         _name_blocks(root)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from swapstore.errors import BudgetError, SwapError
-from swapstore.paging import internals
+from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, new_bytes
 from swapstore.paging.tensor import (
     PagedTensor,
@@ -76,6 +76,7 @@ def plan_accesses(call: Call, paged: Sequence[PagedTensor]) -> dict[Backing, Acc
             if isinstance(tensor, PagedTensor):
                 backing = tensor._backing
                 backing.before_writing()
+                heap.note_traffic(tensor.nbytes)
                 alone = call.overwrites and sum(t._backing is backing for t in paged) == 1
                 whole = alone and covers_backing(tensor)
                 accesses[backing] = Access.OVERWRITE if whole else Access.WRITE
@@ -91,6 +92,36 @@ def can_lease(paged: Sequence[PagedTensor]) -> bool:
         if tensor._backing.loan is None:
             stores.setdefault(tensor._backing.blocks, []).append(tensor._backing.block)
     return all(store.fits(blocks) for store, blocks in stores.items())
+
+
+def run_reading(operator: internals.Operator, args: Args, kwargs: Kwargs) -> Any:
+    """The common case, kept short: the operator only reads, takes its tensors as single positional
+    arguments, and they are at rest in one store. Otherwise returns NotImplemented."""
+    paged, positions, accesses, size = [], [], {}, 0
+    blocks = None
+    for position, value in enumerate(args):
+        if isinstance(value, PagedTensor):
+            backing = value._backing
+            blocks = blocks or backing.blocks
+            if backing.loan is not None or backing.scale != 1.0 or backing.blocks is not blocks:
+                return NotImplemented
+            paged.append(value)
+            positions.append(position)
+            accesses[backing.block] = Access.READ
+            size += backing.block.segment.size
+    if not blocks or size > blocks.capacity or len(accesses) < len(paged):
+        return NotImplemented
+    with blocks.lease(accesses) as offsets:
+        reals = list(map(_in_pool, paged, offsets))
+        real_args = list(args)
+        for position, real in zip(positions, reals, strict=True):
+            real_args[position] = real
+        result = operator(*real_args, **kwargs)
+        if type(result) is Tensor and result.layout == torch.strided:
+            address = result.data_ptr() - blocks.address
+            if not (0 <= address < blocks.capacity or result.is_nested):
+                return result
+        return _outlive_lease(result, paged, reals)
 
 
 def run_leased(call: Call, paged: Sequence[PagedTensor]) -> Any:
@@ -151,10 +182,10 @@ def run_on_copies(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
 
 def _in_pool(tensor: PagedTensor, offset: int) -> Tensor:
     backing, dtype = tensor._backing, tensor.dtype
-    count = backing.nbytes // dtype.itemsize
-    if not count or dtype.is_complex or tensor.is_neg():
+    if not backing.nbytes or dtype.is_complex or tensor.is_neg():
         memory = backing.blocks.memory[offset : offset + backing.block.nbytes]
         return view_on(torch.frombuffer(memory, dtype=torch.uint8), tensor)
+    count = backing.nbytes // dtype.itemsize
     flat = torch.frombuffer(backing.blocks.memory, dtype=dtype, count=count, offset=offset)
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -166,23 +197,9 @@ def _run(call: Call, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> A
         lambda tensor: next(remaining) if isinstance(tensor, PagedTensor) else tensor
     )
     result = operator(*args, **kwargs)
-    if operator.namespace == "c10d":
-        internals.wait_for_collective(result)
-
-    def outlive_lease(output: Tensor) -> Tensor:
-        if output.layout != torch.strided or output.is_nested:
-            return output.clone()  # a sparse result may be built on its input's values
-        key = internals.storage_key(output)
-        for tensor, real in zip(paged, reals, strict=True):
-            if output is real:
-                return tensor
-        for tensor, real in zip(paged, reals, strict=True):
-            if key == internals.storage_key(real):
-                shift = byte_range(tensor)[0] + byte_range(output)[0] - byte_range(real)[0]
-                return alias_like(tensor._backing, output, max(0, shift) // output.itemsize)
-        return output
-
     if writes:
+        if operator.namespace == "c10d":
+            internals.wait_for_collective(result)
         for tensor, real in zip(paged, reals, strict=True):
             if real.shape != tensor.shape:
                 raise SwapError(
@@ -190,7 +207,25 @@ def _run(call: Call, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> A
                     f"to {tuple(real.shape)}, and a paged tensor cannot be resized in place. "
                     "Assign the result to its `.data` instead."
                 )
-    return map_tensors(outlive_lease, result)
+    return _outlive_lease(result, paged, reals)
+
+
+def _outlive_lease(result: Any, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> Any:
+    """Turns outputs that share a stand-in's memory into paged views."""
+
+    def replace(output: Tensor) -> Tensor:
+        for tensor, real in zip(paged, reals, strict=True):
+            if output is real:
+                return tensor
+        if output.layout != torch.strided or output.is_nested:
+            return output.clone()  # a sparse result may be built on its input's values
+        for tensor, real in zip(paged, reals, strict=True):
+            if internals.same_storage(output, real):
+                shift = byte_range(tensor)[0] + byte_range(output)[0] - byte_range(real)[0]
+                return alias_like(tensor._backing, output, max(0, shift) // output.itemsize)
+        return output
+
+    return map_tensors(replace, result)
 
 
 def _too_large(call: Call, paged: Sequence[PagedTensor], needed: int) -> BudgetError:

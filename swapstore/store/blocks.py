@@ -56,6 +56,7 @@ class Segment:
     dirty: bool = False  # and the disk does not
     summed: bool = False  # `sums` already describes the dirty contents
     pins: int = 0  # leases and updates that use the region
+    wants_contents: bool = True  # its next use is not expected to overwrite it
     prefetched: bool = False  # brought in ahead of use, and not used yet
     job: Job | None = None  # a transfer, or an update that may transfer
     arriving: Claim | None = None

@@ -10,8 +10,9 @@ import os
 from collections.abc import Hashable, Iterable, Sequence
 from weakref import WeakSet
 
-from swapstore.aio import MAX_DRIVES, Pipeline, SwapFile, copy_and_sum
+from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, take_in
 from swapstore.aio.files import MIN_ALIGNMENT
+from swapstore.aio.intake import PIECE
 from swapstore.errors import BudgetError, ConfigError
 from swapstore.sizes import MIB
 from swapstore.store.arena import Arena
@@ -19,14 +20,14 @@ from swapstore.store.blocks import Access, Block, Fate, Packer
 from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, choose_budget, choose_geometry
 from swapstore.store.demand import Demand
 from swapstore.store.drives import DiskFullError, Drives
-from swapstore.store.forecast import Forecast
+from swapstore.store.forecast import Forecast, Need
 from swapstore.store.lease import Lease
 from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
 from swapstore.store.stats import DriveStats, Stats
 from swapstore.store.streaming import Streamer
-from swapstore.store.updates import Update, Updater
+from swapstore.store.updates import Update, Updater, merge_small
 
 _MAX_WINDOW_PER_DRIVE = 256 * MIB
 
@@ -124,17 +125,23 @@ class BlockStore:
                 ctypes.memmove(address, self.address + offset + first, end - first)
 
     def write(
-        self, block: Block, first: int, end: int, address: int, owner: object, cache: bool = True
+        self,
+        block: Block,
+        first: int,
+        end: int,
+        address: int,
+        owner: object,
+        cache: bool = True,
+        inspect: Kernel | None = None,
     ) -> None:
-        """The reverse of `read`."""
+        """The reverse of `read`. `inspect` is shown the bytes, in the same pass if possible."""
         if lease := self._lease_or_stream(block, first, end, address, owner, True, cache):
             with lease as (offset,):
+                sums = 0 if lease.sums is None else lease.sums.buffer_info()[0]
                 target = self.address + offset + first
-                if lease.sums is not None:
-                    sums = lease.sums.buffer_info()[0]
-                    copy_and_sum(target, address, end, sums, self.geometry.page_size)
-                else:
-                    ctypes.memmove(target, address, end - first)
+                take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
+        elif inspect:
+            take_in(address, end - first, inspect=inspect)
 
     def update(self, updates: Sequence[Update], key: Hashable) -> None:
         """Queues the updates, all or none, and returns. Any later use of a block waits for its
@@ -148,14 +155,14 @@ class BlockStore:
                 self.demand.unpin(self.demand.gather(list({block.segment for block in blocks})))
             forecast = self._forecast
             forecast.mark(key)
-            for update in sorted(updates, key=lambda u: forecast.distance(u.blocks[0].segment)):
+            in_order = sorted(updates, key=lambda u: forecast.distance(u.blocks[0].segment))
+            for update in merge_small(update for update in in_order if update.count):
                 # Tensors can share a block, and another thread may have come while this one waited.
                 while earlier := next((b.update for b in update.blocks if b.update), None):
                     self.demand.finish(earlier)
                     for block in update.blocks:
                         block.raise_if_damaged()
-                if update.count:
-                    self._updater.add(update)
+                self._updater.add(update)
             self._advance()
 
     def finish_updates(self) -> None:
@@ -222,25 +229,27 @@ class BlockStore:
         if not self.demand.starving:
             self._scheduler.advance()
 
-    def _record(self, block: Block, fetch: bool = True) -> None:
+    def _record(self, block: Block, need: Need) -> None:
         # An update's operands enter the forecast where its result is first used. That place is
         # the same in every step, whereas the time at which the update runs is not.
         for companion in block.companions or ():
-            self._forecast.record(companion, fetch=companion.segment.slab is not None)
+            streams = companion.segment.slab is None
+            self._forecast.record(companion, Need.NOTHING if streams else Need.CONTENTS)
         block.companions = None
-        self._forecast.record(block, fetch)
+        self._forecast.record(block, need)
 
     def _lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
         ready = not self.demand.starving
         for block, access in accesses.items():
             segment = block.segment
-            self._record(block, access is not Access.OVERWRITE or block.blank)
+            overwrites = access is Access.OVERWRITE and segment.slab is None
+            self._record(block, Need.ROOM if overwrites else Need.CONTENTS)
             if segment.job:
                 reading = access is Access.READ and not block.blank
                 ready = ready and reading and segment.filled and not segment.leaving
             if block.update or not (segment.filled or (segment.region and _needs_no_read(block))):
                 ready = False
-                self._misses += block.update is not None or not block.blank
+                self._misses += block.update is not None or not (block.blank or overwrites)
             elif segment.prefetched:
                 self._hits += 1
             segment.prefetched = False
@@ -293,7 +302,7 @@ class BlockStore:
                     # Streaming needs no room in the pool, but cannot write part of a slab.
                     if not self.drives.files or (writing and segment.slab is not None):
                         raise
-            self._record(block, fetch=False)
+            self._record(block, Need.NOTHING)
             if block.update:
                 self.demand.finish(block.update)
             while segment.job:
@@ -312,7 +321,8 @@ class BlockStore:
 
     def _lease_for_copy(self, block: Block, access: Access) -> Lease:
         lease = self._lease({block: access})
-        if access is Access.OVERWRITE and self._residency.under_pressure:
+        summable = self.geometry.page_size <= PIECE
+        if access is Access.OVERWRITE and self._residency.under_pressure and summable:
             lease.collect_sums()
         return lease
 

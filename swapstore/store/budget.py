@@ -39,7 +39,7 @@ def choose_geometry(
     if type(queue_depth) is not int or not 1 <= queue_depth <= _MAX_QUEUE_DEPTH:
         raise ConfigError(f"queue_depth={queue_depth!r} is not between 1 and {_MAX_QUEUE_DEPTH}.")
     wanted = _DEFAULT_REQUEST if request_size is None else parse_size(request_size, "request_size")
-    shard = min(wanted, _MAX_REQUEST, budget // 128)
+    shard = min(wanted, _MAX_REQUEST, budget // (128 if request_size is None else 32))
     shard = max(2 * alignment, 1 << max(0, shard.bit_length() - 1))
     slots = min(_STAGING_SLOTS * max(1, _DEFAULT_REQUEST // shard) * drives, budget // 10 // shard)
     slots = max(MAX_OPERANDS, slots) if drives else 0

@@ -8,6 +8,7 @@ to its previous occurrence, so a step of several micro-batches is predicted as a
 Times are counted in accesses. A wrong forecast costs a stall and nothing else.
 """
 
+import enum
 from bisect import bisect_left
 from collections.abc import Hashable
 
@@ -20,6 +21,14 @@ _ACCESSES_KEPT_PER_BLOCK = 64
 _MIN_HISTORY = 4096
 
 
+class Need(enum.IntEnum):
+    """What an access wants to find in the pool."""
+
+    NOTHING = 0  # it streams
+    ROOM = 1  # it overwrites
+    CONTENTS = 2
+
+
 class Forecast:
     def __init__(self) -> None:
         self.now = 0
@@ -27,16 +36,15 @@ class Forecast:
         self.block_count = 0
         self._start = 0  # the time of the oldest access kept
         self._segments: list[Segment] = []
-        self._fetches: list[bool] = []
+        self._needs: list[Need] = []
         self._volumes = [0]  # bytes fetched before each access
         self._marks: dict[Hashable, int] = {}
         self._ahead = 0  # accesses before this time have been handed out by `upcoming`
 
-    def record(self, block: Block, fetch: bool = True) -> None:
-        """Notes an access. `fetch` says whether the block should be in the pool beforehand."""
+    def record(self, block: Block, need: Need = Need.CONTENTS) -> None:
         segment, segments = block.segment, self._segments
         segment.hinted_use = None
-        if segments and segments[-1] is segment and self._fetches[-1] == fetch:
+        if segments and segments[-1] is segment and self._needs[-1] is need:
             if segment.slab is not None:
                 self._volumes[-1] += block.nbytes
             return
@@ -48,8 +56,8 @@ class Forecast:
         segment.uses.append(self.now)
         segment.last_use = self.now
         segments.append(segment)
-        self._fetches.append(fetch)
-        self._volumes.append(self._volumes[-1] + (block.nbytes if fetch else 0))
+        self._needs.append(need)
+        self._volumes.append(self._volumes[-1] + (block.nbytes if need else 0))
         self.now += 1
         if len(segments) > _MIN_HISTORY + _ACCESSES_KEPT_PER_BLOCK * self.block_count:
             self._forget_older_half()
@@ -69,8 +77,8 @@ class Forecast:
             return uses[bisect_left(uses, cursor)] - cursor
         return NEVER + self.now - segment.last_use
 
-    def upcoming(self, window: int) -> tuple[Segment, int] | None:
-        """The next segment to fetch and its distance, if it comes within `window` bytes."""
+    def upcoming(self, window: int) -> tuple[Segment, int, Need] | None:
+        """The next segment to fetch, its distance and its need, if it comes within `window` bytes."""
         cursor = self.cursor
         if cursor is None:
             return None
@@ -79,9 +87,9 @@ class Forecast:
         ahead = max(self._ahead, cursor)
         while ahead < self.now and volumes[ahead - start] < limit:
             segment = self._segments[ahead - start]
-            if self._fetches[ahead - start] and not (segment.filled or segment.freed):
+            if self._needs[ahead - start] and not (segment.filled or segment.freed):
                 self._ahead = ahead
-                return segment, ahead - cursor
+                return segment, ahead - cursor, self._needs[ahead - start]
             ahead += 1
         self._ahead = ahead
         return None
@@ -113,7 +121,7 @@ class Forecast:
         self._start += count
         for segment in set(self._segments[:count]):
             del segment.uses[: bisect_left(segment.uses, self._start)]
-        del self._segments[:count], self._fetches[:count], self._volumes[:count]
+        del self._segments[:count], self._needs[:count], self._volumes[:count]
         self._marks = {key: time for key, time in self._marks.items() if time >= self._start}
         if self.cursor is not None and self.cursor < self._start:
             self.cursor = None

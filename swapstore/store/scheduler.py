@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from swapstore.errors import StorageError
 from swapstore.store.blocks import Segment
-from swapstore.store.forecast import NEVER, Forecast
+from swapstore.store.forecast import NEVER, Forecast, Need
 from swapstore.store.residency import Residency
 from swapstore.store.updates import Update, Updater
 
@@ -46,9 +46,10 @@ class Scheduler:
         except StorageError:
             self.paused = True
 
-    def _fetch(self, segment: Segment, horizon: int) -> bool:
+    def _fetch(self, segment: Segment, horizon: int, need: Need = Need.CONTENTS) -> bool:
         if segment.failure or segment.leaving:
             return True
+        segment.wants_contents = need is Need.CONTENTS
         if not self._residency.place(segment, horizon):
             return False
         self._fill(segment)
@@ -56,7 +57,11 @@ class Scheduler:
 
     def _fill(self, segment: Segment) -> None:
         # A pending update reads its own operands, and verifies them in the same pass.
-        if segment.region and not (segment.pins or segment.awaits_update):
+        if (
+            segment.region
+            and segment.wants_contents
+            and not (segment.pins or segment.awaits_update)
+        ):
             self._residency.fill(segment)
 
     def _fetch_hinted(self) -> None:

@@ -7,9 +7,10 @@ and never need a region of their own, so an update can be far larger than the po
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
 from swapstore.aio import READ, SUM, WRITE, Failure, Job, Kernel, Operand, Pipeline
@@ -27,9 +28,27 @@ class Update:
     count: int
     kernel: Kernel
 
+    parts: list[Update] = field(default_factory=list)  # if it stands for several small ones
     job: Job | None = None
     done: bool = False
     impatient: bool = False  # run it without waiting for its first block's turn in the pool
+
+
+def merge_small(updates: Iterable[Update]) -> Iterator[Update]:
+    """Joins neighbours that lie in the same slabs: a job each would cost more than their work."""
+
+    def slabs(update: Update) -> object:
+        segments = [block.segment for block in update.blocks]
+        return segments if all(segment.slab is not None for segment in segments) else update
+
+    for _, group in itertools.groupby(updates, slabs):
+        parts = list(group)
+        blocks = [block for part in parts for block in part.blocks]
+        if len(parts) == 1 or len(set(blocks)) < len(blocks):
+            yield from parts
+        else:
+            written = [written for part in parts for written in part.written]
+            yield Update(blocks, written, len(parts), parts[0].kernel, parts)
 
 
 class Updater:
@@ -54,16 +73,20 @@ class Updater:
         for block in update.blocks:
             block.update = update
             block.segment.awaits_update = block.segment.slab is None
-        update.blocks[0].companions = update.blocks[1:]
+        lead, *companions = update.blocks
+        if update.parts:
+            slabs = zip(*(part.blocks[1:] for part in update.parts), strict=True)
+            companions = list(itertools.chain.from_iterable(slabs))
+        lead.companions = companions
         self.unfinished[update] = None
         self.queue.append(update)
 
     def must_be_resident(self, update: Update) -> list[Segment]:
-        segments = dict.fromkeys(block.segment for block in update.blocks)
+        segments = dict.fromkeys(block.segment for block in _sample(update))
         return [s for s in segments if s.slab is not None or not self._drives.files]
 
     def can_start(self, update: Update) -> bool:
-        for block in update.blocks:
+        for block in _sample(update):
             segment = block.segment
             if segment.job or segment.arriving or (segment.slab is not None and not segment.filled):
                 return False
@@ -93,6 +116,14 @@ class Updater:
         lead.prefetched |= bool(lead.region and not lead.filled and not urgent)
         self.running_bytes += _bytes_of(update)
         finished = partial(self._finished, update, operands)
+        if update.parts:
+            addresses = (operand[0] for operand in operands)
+            calls = [
+                (part.kernel, part.count, [next(addresses) for _ in part.blocks])
+                for part in update.parts
+            ]
+            update.job = self._pipeline.submit_calls(calls, finished, urgent)
+            return
         update.job = self._pipeline.submit(
             operands, 0, update.count, finished, update.kernel, urgent
         )
@@ -157,6 +188,11 @@ class Updater:
                 self._seal_fate(block)
             elif not segment.live_blocks:
                 self._residency.tidy(segment)
+
+
+def _sample(update: Update) -> list[Block]:
+    """A block from each segment that the update uses."""
+    return (update.parts[0] if update.parts else update).blocks
 
 
 def _bytes_of(update: Update) -> int:

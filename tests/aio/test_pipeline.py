@@ -7,7 +7,7 @@ import pytest
 from aio.rig import PAGE, SHARD, SIZE, Rig, address_of
 
 from swapstore import ConfigError
-from swapstore.aio import READ, SUM, WRITE, copy_and_sum, copy_kernel, pipeline
+from swapstore.aio import READ, SUM, WRITE, copy_kernel, pipeline, take_in
 from swapstore.log import warn_once
 
 
@@ -48,7 +48,7 @@ def test_staged_copies_move_exactly_their_range(rig):
 def test_sums_noted_while_copying_verify(rig):
     data = bytearray(random.Random(0).randbytes(SIZE - 13))
     sums = rig.sums.buffer_info()[0]
-    copy_and_sum(address_of(rig.memory), address_of(data), len(data), sums, PAGE)
+    take_in(address_of(data), len(data), address_of(rig.memory), sums, PAGE)
     assert rig.run(WRITE, end=len(data)) is None
     assert rig.read(len(data)) == data
 

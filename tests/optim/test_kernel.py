@@ -6,7 +6,7 @@ from oracle import assert_same
 
 import swapstore
 from swapstore import kernels
-from swapstore.paging.gradients import FORMATS
+from swapstore.paging.gradients import FORMATS, square_sum
 
 SIZES = [1, 7, 16, 33, 1023, 70_001]
 DTYPES = list(FORMATS)
@@ -97,12 +97,7 @@ def test_fp16_rounds_as_torch_does(level):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [0, *SIZES])
+@pytest.mark.parametrize("size", [0, *SIZES, 3_000_001])
 def test_sum_of_squares(level, dtype, size):
     values = torch.randn(size).to(dtype)
-    address, format = values.data_ptr(), FORMATS[dtype]
-    whole = kernels.add_squares(0, address, size, format)
-    assert whole == pytest.approx(values.double().square().sum().item(), rel=1e-6)
-    cut = size // kernels.SQUARES_RUN // 2 * kernels.SQUARES_RUN
-    first = kernels.add_squares(0, address, cut, format)
-    assert kernels.add_squares(first, address + cut * dtype.itemsize, size - cut, format) == whole
+    assert square_sum(values) == pytest.approx(values.double().square().sum().item(), rel=1e-6)

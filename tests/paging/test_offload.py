@@ -215,3 +215,33 @@ def test_the_summary_shows_without_any_logging_set_up(tmp_path):
 def test_importing_swapstore_does_not_import_torch():
     code = "import sys, swapstore; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_stalls_show_in_the_profiler_and_the_counters(open_store):
+    store = open_store()
+    model = swapstore.offload(mlp(), store)
+    optimizer = swapstore.AdamW(model.parameters())
+    with torch.profiler.profile() as profile:
+        loss_of(model, 0).backward()
+        optimizer.step()
+        store.flush()
+    assert "swapstore::stall" in {event.name for event in profile.events()}
+    stats = store.stats()
+    assert min(stats.stall_seconds, stats.update_seconds, stats.disk_busy_seconds) > 0
+    assert_went_to_disk(store)
+
+
+def test_small_tensors_share_requests_and_train_exactly(open_store):
+    store = open_store("4MiB")
+    model, plain = swapstore.offload(mlp(32, 500), store), mlp(32, 500)
+    for network in model, plain:
+        optimizer = swapstore.AdamW(network.parameters(), max_grad_norm=1.0)
+        for step in range(3):
+            before = store.stats().requests
+            batches = batch(step, 32)
+            sum(layer(batches).square().sum() for layer in network).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert store.stats().requests - before < len(list(model.parameters())) / 2
+    assert_same_weights(model, plain)
+    assert_went_to_disk(store, weight_bytes(model))

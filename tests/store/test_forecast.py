@@ -1,7 +1,7 @@
 from array import array
 
 from swapstore.store.blocks import Block, Segment
-from swapstore.store.forecast import NEVER, Forecast
+from swapstore.store.forecast import NEVER, Forecast, Need
 
 
 class Script:
@@ -23,7 +23,8 @@ class Script:
             if name == "|":
                 self.forecast.mark("step")
             else:
-                self.forecast.record(self.block(name.lower()), fetch=name.islower())
+                need = Need.CONTENTS if name.islower() else Need.NOTHING
+                self.forecast.record(self.block(name.lower()), need)
 
     def distances(self, names):
         return [self.forecast.distance(self.block(name).segment) for name in names]

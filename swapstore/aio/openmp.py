@@ -1,0 +1,33 @@
+"""Finds the OpenMP runtime that torch has loaded, without linking against either."""
+
+import ctypes
+import functools
+import os
+import threading
+
+# PF_FORKNOEXEC, since this module may first be imported in the child.
+with open("/proc/self/stat", "rb") as _stat:
+    _forked = bool(int(_stat.read().rpartition(b")")[2].split()[6]) & 0x40)
+
+
+def parallel_entry() -> int:
+    """The address of `GOMP_parallel`, or 0 where it should not be used: any other thread than the
+    main one would start a team of its own, and in a forked child the runtime hangs."""
+    return 0 if _forked or threading.current_thread() is not threading.main_thread() else _find()
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+@functools.cache
+def _find() -> int:
+    try:
+        torch = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD | os.RTLD_LAZY)
+        return ctypes.cast(torch.GOMP_parallel, ctypes.c_void_p).value or 0
+    except (OSError, AttributeError):
+        return 0
+
+
+os.register_at_fork(after_in_child=_note_fork)
