@@ -17,12 +17,12 @@ from swapstore.errors import SwapError
 from swapstore.paging import internals
 from swapstore.paging.backing import Backing
 from swapstore.paging.internals import Operator
+from swapstore.paging.listwise import one_by_one
 from swapstore.paging.operands import (
     Args,
     Call,
     Kwargs,
     can_lease,
-    map_tensors,
     run_leased,
     run_reading,
 )
@@ -97,7 +97,7 @@ def _handler_for(operator: Operator) -> Handler:
     if name in _FACTORIES:
         return _create
     if name.startswith(_LISTWISE):
-        return functools.partial(_one_by_one, compute)
+        return functools.partial(one_by_one, compute, _page_result)
     special = {
         aten.clone.default: _copy,
         aten._to_copy.default: _copy,
@@ -147,6 +147,9 @@ def _wrap_view(plain: Tensor, backing: Backing) -> PagedTensor:
 
 def _resize(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     target, *others = args
+    if operator is aten.set_.source_Tensor and is_paged(target):
+        target.data = others[0]
+        return target
     if internals.name_of(operator) != "aten::set_":
         if not is_paged(target):
             return _on_metadata(operator, args, kwargs)
@@ -243,38 +246,6 @@ def _scale(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> 
             backing.scale, backing.scale_dtype = factor, target.dtype
             return target
     return compute(operator, args, kwargs)
-
-
-def _one_by_one(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """These name all of a model's tensors at once, which no pool could hold."""
-    count = len(args[0])
-    # A tensor of scalars, one per item, rather than one tensor for all.
-    names = internals.argument_names(operator)
-
-    def item(name: str, value: Any, index: int) -> Any:
-        listed = isinstance(value, list | tuple) or name == "scalars"
-        return value[index : index + 1] if listed and len(value) else value
-
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, list | tuple) and len(value) not in (0, count):
-            raise RuntimeError(f"{operator} needs lists of one length: {count} and {len(value)}")
-    results = []
-    for index in range(count):
-        item_args = [item(name, value, index) for name, value in zip(names, args, strict=False)]
-        item_kwargs = {name: item(name, value, index) for name, value in kwargs.items()}
-        if operator is aten._foreach_zero_.default:
-            result = None
-            args[0][index].zero_()
-        else:
-            result = compute(operator, item_args, item_kwargs)
-        results.append(map_tensors(functools.partial(_page_result, args[0][index]), result))
-    if results[0] is None:
-        return None
-    if isinstance(results[0], tuple):
-        return tuple(
-            [part for parts in column for part in parts] for column in zip(*results, strict=True)
-        )
-    return [part for parts in results for part in parts]
 
 
 PagedTensor.__torch_dispatch__ = classmethod(_dispatch)
