@@ -5,9 +5,19 @@ import functools
 import os
 import threading
 
-# PF_FORKNOEXEC, since this module may first be imported in the child.
-with open("/proc/self/stat", "rb") as _stat:
-    _forked = bool(int(_stat.read().rpartition(b")")[2].split()[6]) & 0x40)
+_PF_FORKNOEXEC = 0x40
+
+
+def _was_forked() -> bool:
+    """Asks the kernel, since this module may first be imported in the child."""
+    try:
+        with open("/proc/self/stat", "rb") as stat:
+            return bool(int(stat.read().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
+    except OSError:
+        return True
+
+
+_forked = _was_forked()
 
 
 def parallel_entry() -> int:

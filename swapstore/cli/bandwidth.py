@@ -166,7 +166,8 @@ class Rig:
 
     def latency(self, transfer: Callable[..., None], seconds: float) -> Latency:
         """Of one page at a time, at random places in blocks that are not in the pool."""
-        choices, times = random.Random(0), []
+        choices = random.Random(0)
+        times: list[float] = []
         deadline = time.perf_counter() + seconds
         while len(times) < 2 or (len(times) < _LATENCY_SAMPLES and time.perf_counter() < deadline):
             block = choices.choice([block for block in self.blocks if not block.segment.region])

@@ -45,6 +45,7 @@ def bench(
         raise ConfigError(f"--seconds {seconds} is not between 0 and {_MAX_SECONDS}.")
     wanted = None if size is None else parse_size(size, "--size")
     errors = Console(stderr=True)
+    result: dict[str, Any]
     with (
         bandwidth.borrowed_folders(paths),
         Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress,

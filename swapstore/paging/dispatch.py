@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swapstore.errors import SwapError
 from swapstore.paging import internals
 from swapstore.paging.backing import Backing
 from swapstore.paging.internals import Operator
@@ -23,6 +22,7 @@ from swapstore.paging.operands import (
     Call,
     Kwargs,
     can_lease,
+    cannot_resize,
     run_leased,
     run_reading,
 )
@@ -65,6 +65,7 @@ _operators: dict[int, Operator] = {}
 def _dispatch(
     cls: type, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
+    internals.honour_lazy_signs()
     # By id, since hashing an operator is a Python call. `_operators` keeps the ids unique.
     handler = _handlers.get(id(operator))
     if handler is None:
@@ -156,11 +157,7 @@ def _resize(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         wanted = others[0].shape if isinstance(others[0], Tensor) else tuple(others[0])
         if wanted == target.shape:
             return target
-    name = next(value for value in args if is_paged(value))._backing.block.name
-    raise SwapError(
-        f"{operator} would change the memory behind {name}, which is paged. "
-        "Assign a new tensor to its `.data` instead."
-    )
+    raise cannot_resize(operator, next(filter(is_paged, args)))
 
 
 def _pages_results(source: PagedTensor, layout: Tensor) -> bool:

@@ -12,12 +12,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_CONJUGATE, _NEGATIVE = _C.DispatchKey.Conjugate, _C.DispatchKey.Negative
+_set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
 
 below_dispatch = _C._DisableTorchDispatch
 below_torch_function = _C.DisableTorchFunctionSubclass
 no_torch_function = _C._disabled_torch_function_impl
 no_torch_dispatch = torch.Tensor.__torch_dispatch__
 retype: Callable[[type[T], torch.Tensor], T] = torch.Tensor._make_subclass
+print_options = torch._tensor_str.PRINT_OPTS
 # The attributes as torch implements them, for subclasses that override them.
 base_data = _C.TensorBase.data
 base_grad = _C.TensorBase.grad
@@ -76,10 +79,14 @@ def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(_C._is_alias_of(first, second))
 
 
-def shares_storage(tensor: torch.Tensor) -> bool:
-    """Whether any other tensor uses this one's storage."""
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors use this one's storage, itself included."""
     storage = tensor.untyped_storage()  # counts as one user itself
-    return bool(_C._storage_Use_Count(storage._cdata) > 2)
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    return storage_users(tensor) > 1
 
 
 def trade_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
@@ -99,6 +106,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         expected *= size
     return True
+
+
+def honour_lazy_signs() -> None:
+    """For the rest of this `__torch_dispatch__` call. torch turns off the handling of conjugated
+    and negated views there, so a kernel that makes one of its own would get wrong numbers."""
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
 
 
 def name_of(operator: Operator) -> str:

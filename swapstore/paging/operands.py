@@ -15,6 +15,7 @@ from swapstore.paging.tensor import (
     alias_like,
     byte_range,
     covers_backing,
+    is_paged,
     span_bytes,
     view_on,
 )
@@ -196,18 +197,28 @@ def _run(call: Call, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> A
     operator, args, kwargs, writes, _ = call.replacing(
         lambda tensor: next(remaining) if isinstance(tensor, PagedTensor) else tensor
     )
-    result = operator(*args, **kwargs)
+    try:
+        result = operator(*args, **kwargs)
+    except RuntimeError as error:
+        if writes and "not resizable" in str(error):
+            raise cannot_resize(
+                operator, next(filter(is_paged, [*call.written(), *paged]))
+            ) from error
+        raise
     if writes:
         if operator.namespace == "c10d":
             internals.wait_for_collective(result)
         for tensor, real in zip(paged, reals, strict=True):
             if real.shape != tensor.shape:
-                raise SwapError(
-                    f"{operator} resized {tensor._backing.block.name} from {tuple(tensor.shape)} "
-                    f"to {tuple(real.shape)}, and a paged tensor cannot be resized in place. "
-                    "Assign the result to its `.data` instead."
-                )
+                raise cannot_resize(operator, tensor)
     return _outlive_lease(result, paged, reals)
+
+
+def cannot_resize(operator: internals.Operator, tensor: PagedTensor) -> SwapError:
+    return SwapError(
+        f"{operator} would resize or move the memory of {tensor._backing.block.name}, which is "
+        "paged. Assign a new tensor to its `.data` instead."
+    )
 
 
 def _outlive_lease(result: Any, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> Any:

@@ -78,7 +78,7 @@ class Forecast:
         return NEVER + self.now - segment.last_use
 
     def upcoming(self, window: int) -> tuple[Segment, int, Need] | None:
-        """The next segment to fetch, its distance and its need, if it comes within `window` bytes."""
+        """The next segment to fetch within `window` bytes, with its distance and its need."""
         cursor = self.cursor
         if cursor is None:
             return None

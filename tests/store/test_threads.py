@@ -124,6 +124,15 @@ def test_closing_stops_working_threads_with_an_error(open_store, backend, steps)
     assert not blocks_of(store).monitor._helper.is_alive()
 
 
+@pytest.fixture
+def default_ctrl_c():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("default_ctrl_c")
 def test_ctrl_c_while_waiting_for_the_disk_leaves_the_store_usable(open_store, disk):
     store = open_store()
     store.put("x", noise(2 * MIB))
@@ -136,6 +145,7 @@ def test_ctrl_c_while_waiting_for_the_disk_leaves_the_store_usable(open_store, d
     assert same(store.get("x"), noise(2 * MIB))
 
 
+@pytest.mark.usefixtures("default_ctrl_c")
 def test_ctrl_c_at_any_step_leaves_the_store_usable(open_store):
     """Sends the signal after each native call in turn, which is where Python delivers it."""
     store = open_store("128KiB")

@@ -1,0 +1,59 @@
+"""Operations that a paged tensor could get wrong without anyone noticing."""
+
+import contextlib
+
+import pytest
+import torch
+from scenarios import both_ways, dense, stack
+
+import swapstore
+
+MODES = [contextlib.nullcontext, torch.no_grad, torch.inference_mode]
+
+OPERATIONS = {
+    "reshape of a transpose": lambda w: w.t().reshape(-1),
+    "unsafe view": lambda w: torch.ops.aten._unsafe_view(w, [-1]),
+    "another dtype": lambda w: w.view(torch.int16),
+    "unsafe chunks": lambda w: w.unsafe_chunk(4),
+    "split": lambda w: w.split([10, 54]),
+    "as_strided": lambda w: w[8:].as_strided((3, 3), (2, 70), 5),
+    "transpose in place": lambda w: w.detach().t_(),
+    "complex view": lambda w: torch.view_as_complex(w.view(-1, 2)).conj().imag,
+    "conjugation inside an operator": lambda w: torch.fft.hfftn(w),
+    "sparse on its values": lambda w: torch.sparse_coo_tensor(
+        torch.arange(64)[None], w.detach()[0], check_invariants=True
+    ),
+    "lists": lambda w: torch.cat([w, w[:2] * 2, w]),
+    "itself twice": lambda w: w @ w.t(),
+    "several results": lambda w: tuple(w.sort()),
+    "a number": lambda w: w[3, 4].item(),
+    "factories": lambda w: (torch.ones_like(w.t()), w.new_full((2,), 3), torch.randn_like(w)),
+    "into an ordinary tensor": lambda w: torch.add(w.detach(), 1, out=torch.empty(0)),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_results_outlive_the_lease(open_store, name, mode):
+    def scenario(model):
+        with mode():
+            result = OPERATIONS[name](model[0][0].weight)
+            model(torch.ones(64))  # pushes the weight out of the pool, and poisons its place
+        return result
+
+    both_ways(open_store, lambda: stack(dense), scenario, budget="80KiB")
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        lambda w: w.resize_(3),
+        lambda w: torch.ones(9, out=w[0, :0]),
+        lambda w: torch.add(torch.ones(5000), 1, out=w[0, :0]),
+        lambda w: torch.empty(0).set_(w),
+    ],
+)
+def test_resizing_in_place_is_refused_by_name(open_store, resize):
+    layer = swapstore.offload(torch.nn.Linear(8, 8), open_store())
+    with pytest.raises(swapstore.SwapError, match=r"weight, which is paged.*\.data"):
+        resize(layer.weight.data)
