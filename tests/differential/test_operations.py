@@ -44,6 +44,17 @@ def test_results_outlive_the_lease(open_store, name, mode):
     both_ways(open_store, lambda: stack(dense), scenario, budget="80KiB")
 
 
+@pytest.mark.parametrize("dim", [0, 1, -1])
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+def test_joining_more_than_the_pool_holds(open_store, join, dim):
+    def scenario(model):
+        joined = join([torch.ones(64, 64).double(), *(b[0].weight.t() for b in model)], dim)
+        (joined * torch.randn(joined.shape)).sum().backward()
+        return joined, joined.stride()
+
+    both_ways(open_store, lambda: stack(dense), scenario)
+
+
 @pytest.mark.parametrize(
     "resize",
     [
