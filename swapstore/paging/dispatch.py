@@ -102,8 +102,8 @@ def _handler_for(operator: Operator) -> Handler:
     special = {
         aten.clone.default: _copy,
         aten._to_copy.default: _copy,
-        aten.cat.default: _join,
-        aten.stack.default: _join,
+        aten.mm.default: _product,
+        aten.bmm.default: _product,
         aten.zero_.default: _zero,
         aten.mul_.Tensor: _scale,
     }
@@ -220,22 +220,10 @@ def _is_autocast(source: PagedTensor, layout: Tensor) -> bool:
     return lowered and source.dim() > 1 and internals.in_autocast()
 
 
-def _join(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """The result holds every operand outside the pool anyway, so they need not fit in it."""
-    parts, *rest = args
-    if can_lease([part for part in parts if is_paged(part)]):
-        return compute(operator, args, kwargs)
-    dim = rest[0] if rest else kwargs.get("dim", 0)
-    layouts = [torch.empty_like(part, device="meta") for part in parts]
-    result = torch.empty_like(operator(layouts, dim), device="cpu")
-    if operator is aten.stack.default:
-        places = result.unbind(dim)
-    else:
-        parts = [part for part in parts if part.numel()]
-        places = result.split_with_sizes([part.shape[dim] for part in parts], dim)
-    for place, part in zip(places, parts, strict=True):
-        place.copy_(part)
-    return result
+def _product(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Factored optimizers rebuild each weight's statistics as an outer product, and keep them."""
+    result = compute(operator, args, kwargs)
+    return _page_result(args[0], result) if args[0].shape[-1] == 1 else result
 
 
 def _zero(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
