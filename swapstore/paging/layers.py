@@ -4,7 +4,8 @@ These are caught above autograd. Dispatch would never see the operation that mak
 gradient, which would then be made whole, in RAM.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,41 +14,19 @@ from torch import Tensor
 
 from swapstore.errors import BudgetError
 from swapstore.paging import internals
-from swapstore.paging.backing import TILE_BYTES
 from swapstore.paging.operands import Args, Kwargs
+from swapstore.paging.rows import has_rows, look_up, read_rows, row_tiles, write_rows
 from swapstore.paging.tensor import PagedTensor, TiledTensor, alias_like, is_paged
-
-_ROWS_READ_SINGLY = 16  # more than this from one tile, and reading the stretch is quicker
-
-
-def _row_bytes(weight: Tensor) -> int:
-    return weight.shape[1] * weight.itemsize
-
-
-def _tiles(weight: Tensor) -> Iterator[tuple[int, int]]:
-    rows = max(1, TILE_BYTES // _row_bytes(weight))
-    for first in range(0, len(weight), rows):
-        yield first, min(len(weight), first + rows)
-
-
-def _read_rows(weight: PagedTensor, first: int, end: int) -> Tensor:
-    rows = torch.empty((end - first, weight.shape[1]), dtype=weight.dtype, device="cpu")
-    start = int(weight.storage_offset()) * weight.itemsize + first * _row_bytes(weight)
-    weight._backing.read(start, start + rows.nbytes, rows)
-    return rows
-
-
-def _write_rows(gradient: PagedTensor, first: int, rows: Tensor) -> None:
-    rows = rows.to(gradient.dtype).contiguous()
-    start = first * _row_bytes(gradient)
-    gradient._backing.write(start, start + rows.nbytes, rows)
+from swapstore.sizes import MIB
 
 
 def _zero_gradient(weight: PagedTensor) -> PagedTensor:
     if torch.is_grad_enabled():
+        enough = 2 * weight._backing.nbytes * 10 // 9 // MIB + 2  # the weight and its gradient
         raise BudgetError(
             f"{weight._backing.block.name} is larger than the pool, and its tiled gradient cannot "
-            "be differentiated again (create_graph=True). Raise host_memory above its size."
+            "be differentiated again (create_graph=True). "
+            f"Raise host_memory to at least {enough}MiB."
         )
     backing = weight._backing.derive(weight.nbytes, "the gradient of", "gradients", recurs=True)
     return alias_like(backing, weight)
@@ -57,10 +36,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: PagedTensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
+        inputs = inputs.detach()  # or autocast could cache a cast that has no history
         output = None
-        for first, end in _tiles(weight):
+        for first, end in row_tiles(weight):
             part_bias = None if bias is None else bias[first:end]
-            part = F.linear(inputs, _read_rows(weight, first, end), part_bias)
+            part = F.linear(inputs, read_rows(weight, first, end), part_bias)
             if output is None:
                 output = part.new_empty((*part.shape[:-1], len(weight)))
             output[..., first:end] = part
@@ -77,12 +57,12 @@ class _Linear(torch.autograd.Function):
         total = torch.promote_types(dtype, torch.float32)
         gradient = _zero_gradient(weight) if for_weight or torch.is_grad_enabled() else None
         input_gradient = torch.zeros_like(flat_inputs, dtype=total) if for_inputs else None
-        for first, end in _tiles(weight):
+        for first, end in row_tiles(weight):
             part = upstream[:, first:end]
             if input_gradient is not None:
-                input_gradient += part @ _read_rows(weight, first, end).to(dtype).conj()
+                input_gradient += part @ read_rows(weight, first, end).to(dtype).conj()
             if gradient is not None:
-                _write_rows(gradient, first, part.t() @ flat_inputs.conj())
+                write_rows(gradient, first, part.t() @ flat_inputs.conj())
         if input_gradient is not None:
             input_gradient = input_gradient.to(dtype).view(inputs.shape)
         return input_gradient, gradient, upstream.sum(0) if for_bias else None
@@ -93,19 +73,9 @@ class _Embedding(torch.autograd.Function):
     def forward(
         ctx: Any, ids: Tensor, weight: PagedTensor, padding: int, by_frequency: bool, sparse: bool
     ) -> Tensor:
-        wanted, positions = ids.unique(return_inverse=True)
-        if len(wanted) and (wanted[0] < 0 or wanted[-1] >= len(weight)):
-            raise IndexError("index out of range in self")
         ctx.save_for_backward(ids)
         ctx.weight, ctx.options = weight, (padding, by_frequency, sparse)
-        parts = [_read_rows(weight, 0, 0)]
-        for first, end in _tiles(weight):
-            rows = wanted[(wanted >= first) & (wanted < end)]
-            if len(rows) <= _ROWS_READ_SINGLY:
-                parts += [_read_rows(weight, row, row + 1) for row in rows.tolist()]
-            else:
-                parts.append(_read_rows(weight, int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]])
-        return F.embedding(positions, torch.cat(parts))
+        return look_up(weight, ids)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
@@ -116,25 +86,33 @@ class _Embedding(torch.autograd.Function):
             gradient = backward(upstream, ids, len(weight), padding, by_frequency, True)
             return None, gradient, None, None, None
         gradient = _zero_gradient(weight)
-        for first, end in _tiles(weight):
+        for first, end in row_tiles(weight):
             here = (ids >= first) & (ids < end) & (ids != padding)
             if here.any():
                 rows = backward(
                     upstream[here], ids[here] - first, end - first, -1, by_frequency, False
                 )
-                _write_rows(gradient, first, rows)
+                write_rows(gradient, first, rows)
         return None, gradient, None, None, None
 
 
 def _needs_tiles(weight: Tensor) -> bool:
-    rows_lie_together = weight.dim() == 2 and weight.is_contiguous() and weight.numel() > 0
-    return is_paged(weight) and weight._backing.oversize and rows_lie_together
+    return is_paged(weight) and weight._backing.oversize and has_rows(weight)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not _needs_tiles(weight) or (bias is not None and bias.shape != weight.shape[:1]):
         return F.linear(input, weight, bias)
     return _Linear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
+
+
+def _product(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    """A tied output head is often written `hidden @ weight.T`."""
+    if len(args) == 2 and not kwargs and all(isinstance(value, Tensor) for value in args):
+        inputs, transposed = args
+        if inputs.dim() and transposed.dim() == 2 and _needs_tiles(transposed.t()):
+            return _linear(inputs, transposed.t())
+    return function(*args, **kwargs)
 
 
 def _embedding(
@@ -154,13 +132,22 @@ def _embedding(
     return _Embedding.apply(input, weight, padding, scale_grad_by_freq, sparse)  # type: ignore[no-untyped-call]
 
 
-_TILED: dict[object, Callable[..., Any]] = {F.linear: _linear, F.embedding: _embedding}
+_TILED: dict[object, Callable[..., Any]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    **{f: functools.partial(_product, f) for f in (torch.matmul, Tensor.matmul, Tensor.__matmul__)},
+}
+# These call layers themselves (backward does, to recompute a checkpoint), which must still tile.
+_CALLERS = {torch.autograd.grad, torch.autograd.backward, F.multi_head_attention_forward}
+_redispatch = getattr(torch.overrides, "redispatch_function", None)  # new in recent torch
 
 
 @internals.never_compiled
 def _torch_function(
     cls: type, function: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
+    if function in _CALLERS and _redispatch:
+        return _redispatch(function, types, args, kwargs or {})
     with internals.below_torch_function():
         return _TILED.get(function, function)(*args, **(kwargs or {}))
 

@@ -1,28 +1,30 @@
-"""Elementwise operations and reductions on operands that do not fit in the pool."""
+"""Runs operations whose operands do not fit in the pool: in tiles, or on copies of a few bytes."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from swapstore.paging import internals
-from swapstore.paging.backing import TILE_BYTES, copy_limit
+from swapstore.paging.backing import TILE_BYTES, Backing, copy_limit
+from swapstore.paging.boxes import Box, boxes_of
+from swapstore.paging.joins import JOINS, join
 from swapstore.paging.operands import Call, map_tensors, run_on_copies, tensors_in
-from swapstore.paging.tensor import PagedTensor, alias_like, is_paged, ordinary_copy, span_bytes
+from swapstore.paging.reductions import REDUCTIONS, reduce_in_tiles
+from swapstore.paging.rows import run_by_rows
+from swapstore.paging.tensor import PagedTensor, alias_like, byte_range, is_paged, span_bytes
 
 aten = torch.ops.aten
 
 # In order, tile by tile, these draw the same numbers as they would for the whole tensor.
 RANDOM_FILLS = {"aten::normal_", "aten::uniform_", "aten::random_"}
-_NORMAL_BATCH = 16  # torch makes normal values 16 at a time, and otherwise for shorter tensors
 
 _OTHER_ELEMENTWISE = {
     "aten::copy_",
     "aten::fill_",
     "aten::zero_",
+    "aten::masked_fill",
     "aten::masked_fill_",
     "aten::_amp_foreach_non_finite_check_and_unscale_",
     "aten::_fused_adam_",
@@ -31,44 +33,44 @@ _OTHER_ELEMENTWISE = {
     "aten::_fused_sgd_",
 }
 _FOREACH_REDUCTIONS = {"aten::_foreach_norm", "aten::_foreach_max", "aten::_foreach_powsum"}
-_REDUCTIONS = {
-    aten.linalg_vector_norm.default: torch.linalg.vector_norm,
-    aten.sum.default: torch.sum,
-    aten.sum.dim_IntList: torch.sum,
-    aten.mean.default: torch.sum,
-    aten.mean.dim: torch.sum,
-    aten.amax.default: torch.amax,
-    aten.amin.default: torch.amin,
-    aten.max.default: torch.amax,
-    aten.min.default: torch.amin,
-    aten.any.default: torch.any,
-    aten.all.default: torch.all,
-}
+_COMPARISONS = (aten.equal.default, aten.allclose.default)
 
 
 def run_oversize(call: Call, paged: Sequence[PagedTensor]) -> Any:
     operator, name = call.operator, internals.name_of(call.operator)
     blocks = paged[0]._backing.blocks
     limit = copy_limit(blocks) + blocks.geometry.shard_size
-    small = sum(map(span_bytes, paged)) <= TILE_BYTES
-    if operator in _REDUCTIONS:
-        return run_on_copies(call, paged, TILE_BYTES) if small else _reduce(call)
-    if operator is aten._foreach_norm.Scalar:
-        return [torch.linalg.vector_norm(call.args[0][0], *call.args[1:], **call.kwargs)]
-    if operator is aten.equal.default:
-        first, second = call.args
-        if first.shape != second.shape:
-            return False
-        return all(_run_tile(tile, limit) for _, tile in _cut(call, first.shape, paged))
-    if _is_elementwise(operator, name) or (name in RANDOM_FILLS and paged[0].is_contiguous()):
-        return run_on_copies(call, paged, TILE_BYTES) if small else _map(call, paged, limit)
-    return run_on_copies(call, paged, limit)
+    if _stretch(paged) <= TILE_BYTES and _can_tile(call, name, paged):
+        return run_on_copies(call, paged, TILE_BYTES)
+    if operator in REDUCTIONS:
+        return reduce_in_tiles(call)
+    if name in _FOREACH_REDUCTIONS and not call.writes:
+        (tensor,), *options = call.args
+        return [_reduce_item(name, tensor, *options, **call.kwargs)]
+    if operator is aten.equal.default and call.args[0].shape != call.args[1].shape:
+        return False
+    if operator in _COMPARISONS:
+        return all(_run_tile(tile) for _, tile in _cut(call, _shape_of(call), paged))
+    if _can_tile(call, name, paged):
+        return _map(call, paged, limit)
+    if _stretch(paged) > limit and operator in JOINS:
+        return join(call)
+    if _stretch(paged) > limit and (result := run_by_rows(call)) is not NotImplemented:
+        return result
+    return _run_compact(call, paged, limit)
 
 
-def _is_elementwise(operator: internals.Operator, name: str) -> bool:
+def _can_tile(call: Call, name: str, paged: Sequence[PagedTensor]) -> bool:
+    operator = call.operator
+    if any(tensor.layout != torch.strided for tensor in call.tensors()):
+        return False
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        return name in RANDOM_FILLS and paged[0].is_contiguous()
+    if operator in REDUCTIONS or operator in _COMPARISONS or name in _OTHER_ELEMENTWISE:
+        return True
     if name.startswith("aten::_foreach_"):
-        return name not in _FOREACH_REDUCTIONS and "_mm" not in name
-    if name in _OTHER_ELEMENTWISE or torch.Tag.pointwise in operator.tags:
+        return not call.writes if name in _FOREACH_REDUCTIONS else "_mm" not in name
+    if torch.Tag.pointwise in operator.tags:
         return True
     # In-place forms often lack the tag that their functional form has.
     functional = getattr(aten, name.removeprefix("aten::").removesuffix("_"), None)
@@ -76,117 +78,130 @@ def _is_elementwise(operator: internals.Operator, name: str) -> bool:
     return name.endswith("_") and any(torch.Tag.pointwise in o.tags for o in overloads)
 
 
-def _run_tile(call: Call, limit: int) -> Any:
+def _reduce_item(name: str, tensor: Tensor, ord: float = 2, dtype: Any = None) -> Any:
+    if name == "aten::_foreach_max":
+        return tensor.max()
+    norm = torch.linalg.vector_norm(tensor, ord, dtype=dtype)
+    return norm**ord if name == "aten::_foreach_powsum" and ord else norm
+
+
+def _stretch(paged: Sequence[PagedTensor]) -> int:
+    """The bytes that `run_on_copies` would copy."""
+    ends: dict[Backing, list[int]] = {}
+    for tensor in paged:
+        ends.setdefault(tensor._backing, []).extend(byte_range(tensor))
+    return sum(max(places) - min(places) for places in ends.values())
+
+
+def _run_tile(call: Call) -> Any:
     paged = [tensor for tensor in call.tensors() if is_paged(tensor)]
-    return run_on_copies(call, paged, max(limit, 2 * TILE_BYTES * len(paged)))
+    limit = 2 * TILE_BYTES * len(paged)
+    return _run_compact(call, paged, limit)
+
+
+def _run_compact(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
+    """Runs it whole. Operands with few elements, but far apart, are gathered first."""
+    # What a random fill draws depends on the strides.
+    seeded = torch.Tag.nondeterministic_seeded in call.operator.tags
+    if _stretch(paged) <= limit or seeded or sum(tensor.nbytes for tensor in paged) > limit:
+        return run_on_copies(call, paged, limit)
+    copies = {id(t): torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in paged}
+    for tensor in paged:
+        _map(
+            Call(aten.copy_.default, (copies[id(tensor)], tensor), {}, [(0, "self")]),
+            [tensor],
+            limit,
+        )
+    operator, args, kwargs, *_ = call.replacing(lambda tensor: copies.get(id(tensor), tensor))
+    result = operator(*args, **kwargs)
+    written = {id(copies[id(t)]): t.copy_(copies[id(t)]) for t in call.written() if is_paged(t)}
+    return map_tensors(lambda output: written.get(id(output), output), result)
+
+
+def _shape_of(call: Call) -> torch.Size:
+    out = call.kwargs.get("out")
+    shapes = [tensor.shape for tensor in call.tensors() if tensor is not out or tensor.numel()]
+    shape: torch.Size = torch.broadcast_shapes(*shapes)
+    return shape
 
 
 def _map(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
-    shape = torch.broadcast_shapes(*(tensor.shape for tensor in call.tensors()))
-    written = call.written()
-    if any(tensor.shape != shape and tensor.numel() != 1 for tensor in written) or _overlap(
-        written, paged
-    ):
-        return run_on_copies(call, paged, limit)  # torch's own checks decide
-    lead = max(paged, key=span_bytes)
+    shape, written = _shape_of(call), call.written()
+    out = call.kwargs.get("out")
+    if isinstance(out, Tensor) and not (is_paged(out) or out.numel()):
+        out.resize_(shape)
+    # The flag that AMP's operators set is not one of their elementwise operands.
+    targets = [tensor for i, tensor in enumerate(written) if not i or tensor.numel() != 1]
+    if any(t.shape != shape or _repeats(t) for t in targets) or _overlap(written, paged):
+        return _run_compact(call, paged, limit)  # torch's own checks decide
     outputs: list[Tensor] = []
     for cut, tile in _cut(call, shape, paged):
-        result = _run_tile(tile, limit)
+        result = _run_tile(tile)
         if written:
             continue
         for index, part in enumerate(tensors_in([result])):
             if index == len(outputs):
-                outputs.append(_new_result(lead, shape, part.dtype))
+                outputs.append(_new_result(call, shape, part.dtype))
             cut(outputs[index]).copy_(part)
     whole = iter(written or outputs)
     return map_tensors(lambda _: next(whole), result)
 
 
+def _repeats(tensor: Tensor) -> bool:
+    return any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
 def _overlap(written: Sequence[Tensor], paged: Sequence[PagedTensor]) -> bool:
     """Whether a tile could read what an earlier tile has written."""
+
+    def place(tensor: Tensor) -> object:
+        return tensor.shape, tensor.stride(), byte_range(tensor)
+
     return any(
         is_paged(target)
         and other._backing is target._backing
-        and (other.stride(), other.storage_offset()) != (target.stride(), target.storage_offset())
+        and place(other) != place(target)
+        and _stretch([target, other]) < span_bytes(target) + span_bytes(other)
         for target in written
         for other in paged
     )
 
 
-def _new_result(lead: PagedTensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    same_layout = lead.shape == shape and internals.is_dense(lead)
+def _new_result(call: Call, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Laid out as torch would: like the first operand that is not broadcast."""
+    whole = [t for t in call.tensors() if t.shape == shape and not _repeats(t)]
     layout = torch.empty(shape, dtype=dtype, device="meta")
-    if same_layout:
-        layout = layout.as_strided(shape, lead.stride())
+    if whole:
+        order = sorted(range(len(shape)), key=lambda dim: -whole[0].stride()[dim])
+        layout = torch.empty_permuted(shape, order, dtype=dtype, device="meta")
     if internals.in_backward() or internals.making_training_state():
-        return alias_like(lead._backing.derive(layout.nbytes, "a result of", "results"), layout)
+        backing = next(filter(is_paged, call.tensors()))._backing
+        return alias_like(backing.derive(layout.nbytes, "a result of", "results"), layout)
     return torch.empty_strided(shape, layout.stride(), dtype=dtype, device="cpu")
 
 
-def _cut(call: Call, shape: torch.Size, paged: Sequence[PagedTensor]) -> Iterator[tuple[Any, Call]]:
+def _cut(
+    call: Call, shape: torch.Size, paged: Sequence[PagedTensor]
+) -> Iterator[tuple[Callable[[Tensor], Tensor], Call]]:
     """Yields, for each tile, a function that cuts it from a tensor, and the call on it."""
-    lead = max(paged, key=span_bytes)
+    lead = max(
+        [t for t in call.written() if is_paged(t) and t.shape == shape] or paged, key=span_bytes
+    )
     sized = [tensor for tensor in call.tensors() if tensor.numel() != 1]
     flat = internals.is_dense(lead) and all(
         tensor.shape == shape and tensor.stride() == lead.stride() for tensor in sized
     )
-    strides = lead.expand(shape).stride()
-    elements = TILE_BYTES // max(tensor.itemsize for tensor in paged)
-    for index in _indices([shape.numel()] if flat else shape, [1] if flat else strides, elements):
 
-        def cut(tensor: Tensor, index: tuple[slice, ...] = index) -> Tensor:
+    def spread(tensor: Tensor) -> Tensor:
+        return tensor.as_strided([shape.numel()], [1]) if flat else tensor.expand(shape)
+
+    for box in boxes_of(spread(lead), max(tensor.itemsize for tensor in paged)):
+
+        def cut(tensor: Tensor, box: Box = box) -> Tensor:
             if tensor.numel() == 1 and shape.numel() != 1:
                 return tensor.reshape(1) if flat and tensor.dim() > 1 else tensor
-            whole = tensor.as_strided([shape.numel()], [1]) if flat else tensor.expand(shape)
-            return whole[index]
+            return spread(tensor)[box]
 
         yield cut, call.replacing(cut)
-
-
-def _indices(
-    shape: Sequence[int], strides: Sequence[int], most: int
-) -> Iterator[tuple[slice, ...]]:
-    """Boxes of about `most` elements, each as compact in memory as it can be."""
-    cuts: list[list[slice]] = [[slice(None)] for _ in shape]
-    inner = math.prod(shape)
-    for dim in sorted(range(len(shape)), key=lambda dim: -strides[dim]):
-        if inner <= most:
-            break
-        inner //= shape[dim]
-        step = max(1, most // inner)
-        starts = list(range(0, shape[dim], step))
-        if inner == 1 and shape[dim] - starts[-1] < _NORMAL_BATCH:
-            starts.pop()
-        cuts[dim] = [slice(*ends) for ends in itertools.pairwise([*starts, shape[dim]])]
-    return itertools.product(*cuts)
-
-
-def _reduce(call: Call) -> Tensor:
-    """Reduces each slice along the outermost dimension, and then the slices' results."""
-    given = dict(zip(internals.argument_names(call.operator), call.args, strict=False))
-    given |= call.kwargs
-    tensor: PagedTensor = given["self"]
-    dims = sorted(dim % tensor.dim() for dim in given.get("dim") or range(tensor.dim()))
-    dtype = given.get("dtype") or tensor.dtype
-    reduce: Any = _REDUCTIONS[call.operator]
-    options = {name: given[name] for name in ("ord", "dtype") if given.get(name) is not None}
-    sums = reduce in (torch.sum, torch.linalg.vector_norm)
-    if sums and dtype in (torch.float16, torch.bfloat16):
-        options["dtype"] = torch.float32  # round once, at the end
-
-    outer = max(range(tensor.dim()), key=lambda dim: tensor.stride(dim) * (tensor.shape[dim] > 1))
-    rows = max(1, TILE_BYTES // max(1, tensor.stride(outer) * tensor.itemsize))
-    parts = [
-        reduce(ordinary_copy(tile), dim=dims, keepdim=True, **options)
-        for tile in tensor.split(rows, outer)  # type: ignore[no-untyped-call]
-    ]
-    result: Tensor = torch.cat(parts, outer)
-    if outer in dims:
-        options.pop("dtype", None)
-        combine, options = (torch.sum, {}) if options.get("ord") == 0 else (reduce, options)
-        result = combine(result, dim=outer, keepdim=True, **options)
-    if internals.name_of(call.operator) == "aten::mean":
-        result = result / math.prod(tensor.shape[dim] for dim in dims)
-    if sums and dtype in (torch.float16, torch.bfloat16):
-        result = result.to(dtype)
-    return result if given.get("keepdim") else result.squeeze(dims)
