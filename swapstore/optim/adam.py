@@ -94,7 +94,8 @@ class Adam(torch.optim.Adam):
         if not work:
             return
         # Parameters that share memory have to be updated one after the other.
-        users = Counter(id(p._backing) for p, _ in work if is_paged(p))
+        users = Counter(t._backing for p, _ in work for t in (p, p.grad) if is_paged(t))
+        times: Counter[int] = Counter()  # torch steps a parameter once for each time it is listed
         arguments: dict[AdamSettings, AdamArguments] = {}
         deferred: dict[BlockStore, list[Update]] = {}
         immediate: list[tuple[list[Tensor], AdamSettings]] = []
@@ -107,8 +108,10 @@ class Adam(torch.optim.Adam):
             alive.append(operands)
             if not parameter.numel():
                 continue
-            settings = _settings(parameter, group, state["step"].item() + 1, factor)
-            alone = is_paged(parameter) and users[id(parameter._backing)] == 1
+            times[id(parameter)] += 1
+            step = state["step"].item() + times[id(parameter)]
+            settings = _settings(parameter, group, step, factor)
+            alone = all(is_paged(t) and users[t._backing] <= 1 for t in operands[:2])
             if alone and parameter.dtype in FORMATS and can_defer(operands):
                 if (scale := operands[1]._backing.scale) != 1.0:
                     settings = settings._replace(gradient_scale=settings.gradient_scale * scale)

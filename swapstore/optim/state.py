@@ -54,7 +54,7 @@ def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> l
                 f"{name} has shape {tuple(value.shape)}, unlike its parameter's "
                 f"{tuple(parameter.shape)}. After resizing a parameter, make a new optimizer."
             )
-        if value is None or value.dtype != dtype or is_paged(parameter) > is_paged(value):
+        if value is None or value.dtype != dtype or is_paged(parameter) != is_paged(value):
             state[name] = new_state(parameter, name, dtype)
             # A master that another optimizer has cast is no longer one. Zeros say "as the weight".
             if value is not None and (value.dtype == dtype or name.endswith(("avg", "sq"))):

@@ -10,6 +10,7 @@ from swapstore import kernels
 from swapstore.aio import Kernel
 from swapstore.kernels import AdamArguments, AdamSettings
 from swapstore.paging import internals, is_paged
+from swapstore.paging.boxes import boxes_of
 from swapstore.paging.tensor import PagedTensor, can_be_paged, covers_backing
 from swapstore.store import Update
 
@@ -48,11 +49,20 @@ def deferred_update(operands: Sequence[PagedTensor], arguments: AdamArguments) -
 
 def update_now(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
     """Runs the same kernel on this thread, on copies of whatever it cannot address."""
+    lead = next(filter(is_paged, operands), None)
+    if lead is None:
+        _run_kernel(operands, arguments)
+    else:
+        for box in boxes_of(lead):
+            _run_kernel([tensor[box] for tensor in operands], arguments)
+
+
+def _run_kernel(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
     weight = operands[0]
     order = weight if internals.is_dense(weight) else torch.empty(weight.shape, device="meta")
 
     def addressable(tensor: Tensor) -> Tensor:
-        if can_be_paged(tensor) and same_order(tensor, order):
+        if can_be_paged(tensor) and same_order(tensor, order) and not tensor.is_neg():
             return tensor
         copy = torch.empty_strided(order.shape, order.stride(), dtype=tensor.dtype, device="cpu")
         return copy.copy_(tensor)

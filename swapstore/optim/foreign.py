@@ -1,0 +1,48 @@
+"""Pages the state of other optimizers that was not made from a paged tensor during a step.
+
+That is state which was loaded, made in a constructor, or made before the model was paged. No
+operation on a paged tensor produces it, so dispatch cannot, and it is collected before each step.
+"""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from swapstore.optim.adam import Adam
+from swapstore.paging import internals, is_paged
+from swapstore.paging.tensor import PagedTensor, can_be_paged, page_copy, span_bytes
+
+
+@internals.never_compiled
+def _page_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    if isinstance(optimizer, Adam) or torch.compiler.is_compiling():
+        return
+    # A wrapper around another optimizer may have no state of its own.
+    for parameter, state in vars(optimizer).get("state", {}).items():
+        if is_paged(parameter) and isinstance(state, dict):
+            for value in state.values():
+                if type(value) is Tensor and _can_move(value, parameter):
+                    _page_in_place(value, parameter)
+
+
+def _can_move(value: Tensor, parameter: Tensor) -> bool:
+    return (
+        value.dim() > 0
+        and value.numel() == parameter.numel()
+        and can_be_paged(value)
+        and not (value.requires_grad or value.is_inference() or value.is_shared())
+        and not internals.shares_storage(value)  # its views would stop following it
+    )
+
+
+def _page_in_place(value: Tensor, parameter: PagedTensor) -> None:
+    """The loaded state_dict holds the same object, and would otherwise keep the memory."""
+    backing = parameter._backing.derive(span_bytes(value), "state of", "state")
+    with torch.inference_mode(False):
+        paged = page_copy(value, backing)
+        internals.become(value, paged, type(paged))
+    assert is_paged(value)
+    value._backing = backing
+
+
+register_optimizer_step_pre_hook(_page_state)
