@@ -85,6 +85,9 @@ def plan_accesses(call: Call, paged: Sequence[PagedTensor]) -> dict[Backing, Acc
 
 
 def can_lease(paged: Sequence[PagedTensor]) -> bool:
+    for tensor in paged:
+        if tensor._backing.loan is not None:
+            tensor._backing.repay()  # now, or its block would need room that was not counted
     if len(paged) == 1:
         backing = paged[0]._backing
         return backing.block.segment.size <= backing.blocks.capacity or backing.loan is not None
