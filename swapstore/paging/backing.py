@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
-from weakref import ReferenceType, WeakSet, ref
+from weakref import ReferenceType, WeakSet, WeakValueDictionary, ref
 
 import torch
 
@@ -16,6 +17,8 @@ from swapstore.store import Block, BlockStore, Store, blocks_of
 TILE_BYTES = 8 * MIB
 
 _recent_loans: deque[ReferenceType[Backing]] = deque(maxlen=8)
+# The backings that borrow from each ordinary storage.
+_borrowers: WeakValueDictionary[int, WeakSet[Backing]] = WeakValueDictionary()
 
 
 def copy_limit(blocks: BlockStore) -> int:
@@ -60,6 +63,7 @@ class Backing:
         "__weakref__",
         "block",
         "blocks",
+        "borrowers",
         "home",
         "homes",
         "is_gradient",
@@ -90,6 +94,7 @@ class Backing:
         # Bytes that stand in for the block: memory that an ordinary tensor shares, until that
         # tensor is gone, or the block's own lease inside `resident`.
         self.loan: torch.Tensor | None = None
+        self.borrowers: WeakSet[Backing] | None = None
         self.residents = 0
         # A factor that the values have yet to be multiplied by, and their squares' sum without it.
         self.scale = 1.0
@@ -181,14 +186,29 @@ class Backing:
             if earlier := reference():
                 earlier.repay()
         self.loan = memory
+        self.borrowers = _borrowers.setdefault(internals.storage_key(memory), WeakSet())
+        self.borrowers.add(self)
         _recent_loans.append(ref(self))
 
     def repay(self) -> None:
-        """Moves borrowed bytes into the store, if nothing else uses them any more."""
-        loan = self.loan
-        if loan is not None and not self.residents and not internals.shares_storage(loan):
-            self.blocks.write(self.block, 0, self.nbytes, loan.data_ptr(), loan)
-            self.loan = None
+        """Moves borrowed bytes into the store, if nothing else uses them any more.
+
+        `vector_to_parameters` lends one storage to many backings, which then leave it together.
+        """
+        if self.loan is None or self.borrowers is None:
+            return
+        if internals.storage_users(self.loan) > len(self.borrowers):
+            return
+        loans = {backing: backing.loan for backing in self.borrowers if backing.loan is not None}
+        spans = sorted((loan.data_ptr(), loan.data_ptr() + loan.nbytes) for loan in loans.values())
+        overlapping = any(end > first for (_, end), (first, _) in itertools.pairwise(spans))
+        if overlapping or any(backing.residents for backing in loans):
+            return
+        borrowers = self.borrowers
+        for backing, loan in loans.items():
+            backing.blocks.write(backing.block, 0, backing.nbytes, loan.data_ptr(), loan)
+            backing.loan = backing.borrowers = backing.pickled = None
+            borrowers.discard(backing)
 
     def _apply_scale(self) -> None:
         dtype, block = self.scale_dtype, self.block

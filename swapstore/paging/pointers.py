@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from swapstore.paging.backing import Backing
 from swapstore.paging.tensor import PagedTensor, is_paged
 from swapstore.store import Access
 
-_attached: set[int] = set()  # storages that have memory at the moment
+_stays: dict[Backing, "_Stay"] = {}
 
 
 @contextlib.contextmanager
@@ -31,33 +32,58 @@ def resident(*tensors_or_modules: Tensor | nn.Module | None) -> Iterator[None]:
         backing.before_writing()
 
     with contextlib.ExitStack() as stack:
+        for stay in {_stays[backing] for backing in backings if backing in _stays}:
+            stack.enter_context(stay)
+        if arriving := [backing for backing in backings if backing not in _stays]:
+            stack.enter_context(_Stay()).admit(arriving)
+        for tensor in paged:
+            _stays[tensor._backing].attach(tensor)
+        yield
+
+
+class _Stay:
+    """Backings that became resident together. They stay until the last context that names one of
+    them ends, which need not be the first that began."""
+
+    def __init__(self) -> None:
+        self._contexts = 0
+        self._attached: set[int] = set()  # storages
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._contexts += 1
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._contexts -= 1
+        if not self._contexts:
+            self._undo.close()  # as if nothing was raised, so that the body's edits stay
+
+    def admit(self, backings: list[Backing]) -> None:
         for blocks in {backing.blocks for backing in backings}:
             here = [b for b in backings if b.blocks is blocks and b.loan is None]
             lease = blocks.lease({backing.block: Access.WRITE for backing in here}, lasting=True)
-            # Whatever the body raises, its edits stay.
-            stack.callback(lease.__exit__, None, None, None)
+            self._undo.push(lease)
             for backing, offset in zip(here, lease.offsets, strict=True):
                 memory = blocks.memory[offset : offset + backing.block.nbytes]
                 with torch.inference_mode(False):
                     backing.loan = torch.frombuffer(memory, dtype=torch.uint8)
-                stack.callback(setattr, backing, "loan", None)
+                self._undo.callback(setattr, backing, "loan", None)
         for backing in backings:
-            backing.residents += 1
-            stack.callback(_leave, backing)
-        for tensor in paged:
-            key, loan = internals.storage_key(tensor), tensor._backing.loan
-            assert loan is not None
-            if key not in _attached and tensor._backing.nbytes:
-                pair = (
-                    tensor.untyped_storage(),
-                    torch.from_numpy(loan.detach().view(-1).numpy()).untyped_storage(),
-                )
-                internals.trade_memory(*pair)
-                _attached.add(key)
-                stack.callback(_attached.discard, key)
-                stack.callback(internals.trade_memory, *pair)
-        yield
+            _stays[backing], backing.residents = self, 1
+            self._undo.callback(_leave, backing)
+
+    def attach(self, tensor: PagedTensor) -> None:
+        """Gives the tensor's storage the memory, for C++ code, which asks the storage."""
+        key, loan = internals.storage_key(tensor), tensor._backing.loan
+        assert loan is not None
+        if key not in self._attached and tensor._backing.nbytes:
+            pair = tensor.untyped_storage(), torch.from_numpy(loan.numpy()).untyped_storage()
+            internals.trade_memory(*pair)
+            self._attached.add(key)
+            self._undo.callback(internals.trade_memory, *pair)
 
 
 def _leave(backing: Backing) -> None:
-    backing.residents -= 1
+    del _stays[backing]
+    backing.residents, backing.pickled = 0, None

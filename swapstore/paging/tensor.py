@@ -18,6 +18,7 @@ from torch.nn import Parameter
 
 from swapstore.errors import SwapError
 from swapstore.paging import internals
+from swapstore.paging.addresses import PagedStorage, address_of, no_memory, only_comparing
 from swapstore.paging.backing import Backing, bytes_at, new_bytes
 
 OWN_ATTRIBUTES = ("_backing", "_is_param", "_grad_is_users")
@@ -73,14 +74,25 @@ class PagedTensor(Tensor):
     data = property(internals.base_data.__get__, _set_data)
 
     def data_ptr(self) -> int:
-        if not self._backing.residents:
-            self._refuse("a raw pointer")
-        return super().data_ptr()
+        if not (self._backing.residents or only_comparing.get()):
+            raise no_memory(self._backing.block.name, "a raw pointer")
+        return address_of(self._backing) + byte_range(self)[0]  # type: ignore[no-any-return]
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        storage: Any = super().untyped_storage()
+        storage.__class__, storage.backing = PagedStorage, self._backing
+        return storage  # type: ignore[no-any-return]
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._in_residence("DLPack").__dlpack__(*args, **kwargs)
+
+    def _in_residence(self, purpose: str) -> Tensor:
         if not self._backing.residents:
-            self._refuse("DLPack")
-        return super().__dlpack__(*args, **kwargs)
+            raise no_memory(self._backing.block.name, purpose)
+        assert self._backing.loan is not None
+        return view_on(self._backing.loan, self).requires_grad_(self.requires_grad)
 
     def share_memory_(self) -> NoReturn:
         raise SwapError(
@@ -88,29 +100,38 @@ class PagedTensor(Tensor):
             "Share a clone, or call swapstore.materialize on the model."
         )
 
-    def _refuse(self, what: str) -> NoReturn:
-        raise SwapError(
-            f"{self._backing.block.name} is paged, so it has no fixed memory for {what}. "
-            "Do this inside `with swapstore.resident(tensor_or_module):`."
-        )
-
     def numpy(self, *, force: bool = False) -> Any:
         """Outside `resident`, a read-only copy: edits to it could not reach the tensor."""
         if self._backing.residents:
-            assert self._backing.loan is not None
-            shared = view_on(self._backing.loan, self)
-            return shared.requires_grad_(self.requires_grad).numpy(force=force)
+            return self._in_residence("an array").numpy(force=force)
         array = ordinary_copy(self).requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def apply_(self, function: Callable[..., Any]) -> Tensor:
+        """torch's own goes round the dispatcher, and would follow the null pointer."""
+        self.data.copy_(ordinary_copy(self).requires_grad_(self.requires_grad).apply_(function))
+        return self
+
+    # `torch.tensor([a, b])` calls these with dispatch turned off.
+    def __float__(self) -> float:
+        return float(ordinary_copy(self))
+
+    def __index__(self) -> int:
+        return ordinary_copy(self).__index__()
 
     def tolist(self) -> Any:
         return ordinary_copy(self).tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._as_ordinary(ordinary_copy(self)))
+        text = repr(self._as_ordinary(_printed_part(self)))
+        if self.grad_fn is None:
+            return text
+        return text.replace("requires_grad=True", f"grad_fn=<{type(self.grad_fn).__name__}>")
 
     def __format__(self, spec: str) -> str:
+        if self.dim():
+            return object.__format__(self, spec)
         return format(self._as_ordinary(ordinary_copy(self)), spec)
 
     def __copy__(self) -> PagedTensor:
@@ -142,9 +163,10 @@ class PagedTensor(Tensor):
         """Pickles as an ordinary tensor. Views share one storage in the file, as usual."""
         backing = self._backing
         backing.before_reading()
-        storage = backing.pickled() if backing.pickled and backing.loan is None else None
-        if storage is None:
-            memory = new_bytes(backing.nbytes)
+        storage = backing.pickled() if backing.pickled else None
+        # Bytes on loan can change without our knowing.
+        if storage is None or backing.loan is not None:
+            memory = new_bytes(backing.nbytes) if storage is None else new_bytes(0).set_(storage)
             backing.read(0, backing.nbytes, memory, cache=False)
             storage = memory.untyped_storage()
             backing.pickled = ref(storage)
@@ -250,6 +272,18 @@ def ordinary_copy(tensor: PagedTensor) -> Tensor:
     memory = new_bytes(end - first)
     tensor._backing.read(first, end, memory)
     return view_on(memory, tensor, first)
+
+
+def _printed_part(tensor: PagedTensor) -> Tensor:
+    """A copy of only the rows that printing shows. The untouched rest takes no RAM."""
+    options = internals.print_options
+    edge = options.edgeitems
+    if not tensor.dim() or tensor.numel() <= options.threshold or not 0 < 2 * edge < len(tensor):
+        return ordinary_copy(tensor)
+    shown = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    for rows in (slice(edge), slice(-edge, None)):
+        shown[rows] = tensor.detach()[rows]
+    return shown
 
 
 def _check_data_assignment(target: Tensor, value: Tensor) -> None:
