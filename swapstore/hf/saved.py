@@ -14,27 +14,8 @@ from torch import Tensor
 from swapstore.errors import ConfigError, CorruptionError, StorageError
 from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes
 from swapstore.paging.tensor import alias_like
+from swapstore.paging.tensorfile import DTYPES, LENGTH_BYTES
 from swapstore.store import Store
-
-_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
 
 
 @dataclass(frozen=True)
@@ -91,7 +72,7 @@ def tensors_in(path: str) -> dict[str, SavedTensor]:
     try:
         # safetensors checks the header against the file's size, but does not tell the offsets.
         with safetensors.safe_open(path, framework="numpy"), open(path, "rb") as file:
-            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            length = int.from_bytes(file.read(LENGTH_BYTES), "little")
             header = json.loads(file.read(length))
     except safetensors.SafetensorError as error:
         raise CorruptionError(
@@ -100,8 +81,8 @@ def tensors_in(path: str) -> dict[str, SavedTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+        if (dtype := DTYPES.get(entry["dtype"])) is None:
             raise ConfigError(f"{name} in {path} has dtype {entry['dtype']}, which is unsupported.")
-        offset = _LENGTH_BYTES + length + entry["data_offsets"][0]
+        offset = LENGTH_BYTES + length + entry["data_offsets"][0]
         tensors[name] = SavedTensor(path, name, offset, tuple(entry["shape"]), dtype, dtype)
     return tensors

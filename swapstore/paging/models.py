@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
 from swapstore import kernels
-from swapstore.errors import ConfigError
+from swapstore.errors import ConfigError, SwapError
 from swapstore.log import announce
 from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.exporting import hook_libraries
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
+from swapstore.paging.guards import guard_torch
 from swapstore.paging.tensor import (
     OWN_ATTRIBUTES,
     PagedTensor,
@@ -99,11 +101,16 @@ def materialize(model: Model) -> Model:
 
     def ordinary(tensor: PagedTensor) -> Tensor:
         backing = tensor._backing
+        if backing.loan is not None:
+            return view_on(backing.loan, tensor)  # still shared with whatever lent it
         if backing not in memories:
             memories[backing] = new_bytes(backing.nbytes)
             backing.read(0, backing.nbytes, memories[backing], cache=False)
         return view_on(memories[backing], tensor)
 
+    for name, parameter in model.named_parameters():
+        if any(is_paged(t) and t._backing.residents for t in (parameter, parameter.grad)):
+            raise SwapError(f"{name} is resident. Call materialize after that context has ended.")
     for parameter in model.parameters():
         if is_paged(parameter.grad):
             parameter.grad = ordinary(parameter.grad)
@@ -123,6 +130,8 @@ def store_of(parameters: Iterable[Tensor]) -> Store | None:
 
 def page_parameters(named: Iterable[tuple[str, Tensor]], store: Store) -> int:
     """Pages those that can be, in place, and returns how many. Shared memory stays shared."""
+    guard_torch()
+    hook_libraries()
     by_storage: dict[int, dict[int, tuple[str, Tensor]]] = {}
     for name, parameter in named:
         if can_be_paged(parameter):

@@ -1,0 +1,56 @@
+"""Refusals for the parts of torch that read a tensor's memory without asking the tensor.
+
+Given a paged one, `torch.jit.save` would write zeros, and `to_dlpack` would export a null pointer.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+from torch import Tensor
+
+from swapstore.errors import SwapError
+from swapstore.paging.tensor import is_paged
+
+
+@functools.cache
+def guard_torch() -> None:
+    jit: Any = torch.jit
+    for owner in (jit.ScriptModule, jit.RecursiveScriptModule, jit.ScriptFunction):
+        for name in {"save", "save_to_buffer"} & vars(owner).keys():  # none if PYTORCH_JIT=0
+            setattr(owner, name, _refusing_paged(getattr(owner, name)))
+    to_dlpack = vars(torch.utils.dlpack)["to_dlpack"]
+
+    @functools.wraps(to_dlpack)
+    def export(data: Any, *args: Any, **kwargs: Any) -> Any:
+        return to_dlpack(data._in_residence("DLPack") if is_paged(data) else data, *args, **kwargs)
+
+    for module in (torch, torch.utils.dlpack):
+        vars(module)["to_dlpack"] = export
+
+
+def _refusing_paged(save: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save)
+    def checked(script: Any, *args: Any, **kwargs: Any) -> Any:
+        for tensor in filter(is_paged, _tensors_of(script)):
+            raise SwapError(
+                f"{tensor._backing.block.name} is paged, and TorchScript cannot save it. "
+                "Call swapstore.materialize on the model before scripting or tracing it."
+            )
+        return save(script, *args, **kwargs)
+
+    return checked
+
+
+def _tensors_of(script: Any) -> Iterator[Tensor]:
+    if isinstance(script, torch.nn.Module):
+        yield from script.parameters()
+        yield from script.buffers()
+        script = getattr(script, "forward", None)
+    # Freezing a module, or tracing a function, turns weights into constants of the graph.
+    if (graph := getattr(script, "inlined_graph", None)) is not None:
+        for node in graph.findAllNodes("prim::Constant"):
+            if node.hasAttribute("value") and node.kindOf("value") == "t":
+                yield node.t("value")

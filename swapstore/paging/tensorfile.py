@@ -1,0 +1,99 @@
+"""Writes the safetensors format a tile at a time. The library wants every tensor in RAM at once."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from swapstore.errors import ConfigError
+from swapstore.paging.backing import TILE_BYTES, bytes_at, new_bytes
+from swapstore.paging.tensor import byte_range, is_paged
+
+LENGTH_BYTES = 8  # a file starts with the length of its JSON header
+# In the order of a file: the widest first, which keeps every tensor aligned.
+DTYPES = {
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "F32": torch.float32,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+Metadata = Mapping[str, str] | None
+
+
+def write_file(
+    tensors: Mapping[str, Tensor], filename: str | os.PathLike[str], metadata: Metadata = None
+) -> None:
+    """An earlier file of that name stays until the new one is whole."""
+    path = Path(filename)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            for piece in pieces(tensors, metadata):
+                file.write(piece)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_bytes(tensors: Mapping[str, Tensor], metadata: Metadata = None) -> bytes:
+    return b"".join(map(bytes, pieces(tensors, metadata)))
+
+
+def pieces(tensors: Mapping[str, Tensor], metadata: Metadata) -> Iterator[bytes | memoryview]:
+    """The file's contents. Each piece is valid until the next is asked for."""
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _NAMES:
+            raise ConfigError(f"{name} has dtype {tensor.dtype}, which is unsupported.")
+        if not tensor.is_contiguous():
+            raise ValueError(f"{name} is not contiguous. Call `.contiguous()` before saving it.")
+    order = list(_NAMES)
+    ordered = dict(sorted(tensors.items(), key=lambda item: (order.index(item[1].dtype), item[0])))
+    yield _header(ordered, metadata)
+    buffer = new_bytes(TILE_BYTES)
+    for tensor in ordered.values():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        if not is_paged(tensor):
+            yield bytes_at(tensor.cpu(), tensor.nbytes).numpy().data
+            continue
+        first, end = byte_range(tensor)
+        for start in range(first, end, TILE_BYTES):
+            stop = min(end, start + TILE_BYTES)
+            tensor._backing.read(start, stop, buffer, cache=False)
+            yield buffer[: stop - start].numpy().data
+
+
+def _header(tensors: Mapping[str, Tensor], metadata: Metadata) -> bytes:
+    entries: dict[str, object] = {}
+    if metadata is not None:
+        if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+            raise TypeError(f"safetensors metadata maps strings to strings, unlike {metadata!r}.")
+        entries["__metadata__"] = dict(metadata)
+    offset = 0
+    for name, tensor in tensors.items():
+        entries[name] = {
+            "dtype": _NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
