@@ -230,6 +230,7 @@ ROUNDED = {
     "norms": lambda a, b: (a.norm(), a.norm(1), a.norm(dim=0), a[:, ::2].norm(3), a.norm(-1)),
     "spreads": lambda a, b: (a.std(), a.var(0), a.var(1, correction=0, keepdim=True)),
     "foreach norms": lambda a, b: torch._foreach_norm([a, b], 2, torch.float64),
+    "foreach powers": lambda a, b: torch._foreach_powsum([a, b], 3, torch.float64),
 }
 
 

@@ -37,7 +37,7 @@ IN_BF16 = ["AdamW foreach", "AdamW fused", "Muon", "transformers Adafactor"]
 
 
 def small_model(dtype=torch.float32):
-    return mlp(depth=8).to(dtype)
+    return mlp(depth=5).to(dtype)
 
 
 def train(model, optimizer, steps, clip=lambda parameters: None):
@@ -83,7 +83,7 @@ def test_training_and_resuming(open_store, name, dtype):
 
 
 def test_state_from_before_the_model_was_paged(open_store):
-    store = open_store("384KiB")
+    store = open_store("256KiB")
     results = []
     for paged in (False, True):
         model = small_model()
@@ -141,7 +141,7 @@ def test_clipping(open_store, name, dtype):
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_our_clipping_treats_non_finite_gradients_as_torch_does(open_store, bad):
-    store = open_store("384KiB")
+    store = open_store("256KiB")
     model, plain = swapstore.offload(small_model(), store), small_model()
     norms = []
     for network, utils in (model, swapstore), (plain, torch.nn.utils):
