@@ -89,10 +89,11 @@ def shares_storage(tensor: torch.Tensor) -> bool:
     return storage_users(tensor) > 1
 
 
+CAN_TRADE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11
+
+
 def trade_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Every tensor on either storage sees the other's memory from now on."""
-    if not hasattr(first, "_swap_data_ptr_"):
-        raise NotImplementedError(f"`resident` needs a newer torch than {torch.__version__}.")
     first._swap_data_ptr_(second)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from swapstore.errors import ConfigError
 from swapstore.paging import internals
 from swapstore.paging.backing import Backing
-from swapstore.paging.tensor import PagedTensor, is_paged
+from swapstore.paging.tensor import PagedTensor, is_paged, view_on
 from swapstore.store import Access
 
 _stays: dict[Backing, "_Stay"] = {}
@@ -77,11 +77,21 @@ class _Stay:
         """Gives the tensor's storage the memory, for C++ code, which asks the storage."""
         key, loan = internals.storage_key(tensor), tensor._backing.loan
         assert loan is not None
-        if key not in self._attached and tensor._backing.nbytes:
-            pair = tensor.untyped_storage(), torch.from_numpy(loan.numpy()).untyped_storage()
+        if key in self._attached or not tensor._backing.nbytes:
+            return
+        memory = torch.from_numpy(loan.numpy())
+        if internals.CAN_TRADE_MEMORY:
+            pair = tensor.untyped_storage(), memory.untyped_storage()
             internals.trade_memory(*pair)
             self._attached.add(key)
             self._undo.callback(internals.trade_memory, *pair)
+            return
+        # Then only this tensor, and the views made of it from now on, can be given the memory.
+        with torch.inference_mode(tensor.is_inference()):
+            before, real = tensor.data, internals.retype(type(tensor), view_on(memory, tensor))
+        real._backing = tensor._backing
+        internals.base_data.__set__(tensor, real)
+        self._undo.callback(internals.base_data.__set__, tensor, before)
 
 
 def _leave(backing: Backing) -> None:
