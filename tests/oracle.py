@@ -3,11 +3,24 @@
 import torch
 from torch import nn
 
+from swapstore.store import blocks_of
+
 
 def assert_went_to_disk(store, at_least=1):
     stats = store.stats()
     assert stats.written_bytes >= at_least, stats
     assert stats.read_bytes >= at_least, stats
+
+
+def settled(store):
+    """The counters, once no request is in flight."""
+    blocks = blocks_of(store)
+    with blocks.monitor:
+        blocks._advance()
+        while blocks.pipeline.running:
+            blocks.monitor.wait()
+            blocks._advance()
+    return store.stats()
 
 
 def weight_bytes(model):

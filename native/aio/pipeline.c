@@ -3,12 +3,11 @@
 #endif
 #include "pipeline.h"
 
-#include "checksum.h"
+#include "compute.h"
 #include "ring.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -258,52 +257,6 @@ static void request_completed(void *context, struct sw_request *request) {
     proceed_and_unlock(pipeline, &batch);
 }
 
-/* Verifies or notes the checksums of bytes [from, to). Returns `to`, or a bad page's start. */
-static uint64_t check_pages(const struct sw_operand *operand, char *memory, uint64_t from,
-                            uint64_t to, uint32_t page_size, bool verifying) {
-    for (uint64_t at = from; at < to; at += page_size, memory += page_size) {
-        uint32_t *sum = (uint32_t *)operand->sums + at / page_size;
-        size_t size = MIN(page_size, to - at);
-        if (!verifying)
-            *sum = sw_checksum(memory, size);
-        else if (!*sum)
-            memset(memory, 0, size);
-        else if (*sum != sw_checksum(memory, size))
-            return at;
-    }
-    return to;
-}
-
-/* Returns the operand that failed verification, with the byte in `bad_at`, or -1. */
-static int compute(const struct chunk *chunk, uint32_t page_size, uint64_t *bad_at) {
-    const struct sw_job *job = chunk->job;
-    uint32_t narrowest = UINT32_MAX;
-    for (unsigned i = 0; i < job->operand_count; i++)
-        narrowest = MIN(narrowest, job->operands[i].width);
-
-    for (uint64_t first = chunk->first, end; first < chunk->end; first = end) {
-        end = MIN(chunk->end, first + page_size / narrowest);
-        void *memory[SW_MAX_OPERANDS];
-        for (unsigned i = 0; i < job->operand_count; i++) {
-            const struct sw_operand *operand = &job->operands[i];
-            uint64_t from = first * operand->width, to = end * operand->width;
-            memory[i] = chunk->memory[i] + (first - chunk->first) * operand->width;
-            if (operand->flags & SW_READ &&
-                (*bad_at = check_pages(operand, memory[i], from, to, page_size, true)) != to)
-                return (int)i;
-        }
-        if (job->kernel)
-            ((sw_kernel)job->kernel)((const void *)job->arguments, memory, first, end - first);
-        for (unsigned i = 0; i < job->operand_count; i++) {
-            const struct sw_operand *operand = &job->operands[i];
-            if (operand->flags & SW_SUM)
-                check_pages(operand, memory[i], first * operand->width, end * operand->width,
-                            page_size, false);
-        }
-    }
-    return -1;
-}
-
 static void *run_worker(void *argument) {
     struct sw_pipeline *pipeline = argument;
     pthread_mutex_lock(&pipeline->lock);
@@ -317,7 +270,8 @@ static void *run_worker(void *argument) {
         pthread_mutex_unlock(&pipeline->lock);
 
         uint64_t bad_at = 0, started = now_ns(CLOCK_MONOTONIC);
-        int bad_operand = compute(chunk, pipeline->settings.page_size, &bad_at);
+        int bad_operand = sw_compute(chunk->job, chunk->memory, chunk->first, chunk->end,
+                                     pipeline->settings.page_size, &bad_at);
         uint64_t elapsed = now_ns(CLOCK_MONOTONIC) - started;
 
         struct batch batch = {0};

@@ -1,6 +1,5 @@
 """Adam on swapped-in shards, and gradient clipping."""
 
-from swapstore.optim import foreign  # noqa: F401  (it registers a hook)
 from swapstore.optim.adam import Adam, AdamW
 from swapstore.optim.clipping import clip_grad_norm_
 

@@ -35,6 +35,8 @@ class Adam(torch.optim.Adam):
     is skipped, with a warning. `foreach` and `fused` are accepted and change nothing.
     """
 
+    _pages_own_state = True
+
     def __init__(
         self,
         params: ParamsT,

@@ -18,6 +18,7 @@ from swapstore.paging.backing import Backing, new_bytes
 from swapstore.paging.exporting import hook_libraries
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
 from swapstore.paging.guards import guard_torch
+from swapstore.paging.optimizer_state import hook_optimizers
 from swapstore.paging.tensor import (
     OWN_ATTRIBUTES,
     PagedTensor,
@@ -131,7 +132,9 @@ def store_of(parameters: Iterable[Tensor]) -> Store | None:
 def page_parameters(named: Iterable[tuple[str, Tensor]], store: Store) -> int:
     """Pages those that can be, in place, and returns how many. Shared memory stays shared."""
     guard_torch()
+    heap.tune()
     hook_libraries()
+    hook_optimizers()
     by_storage: dict[int, dict[int, tuple[str, Tensor]]] = {}
     for name, parameter in named:
         if can_be_paged(parameter):
@@ -178,7 +181,6 @@ def _check_arguments(store: Store, device: Device, device_memory: int | str | No
             f"device={device!r}, device_memory={device_memory!r}: "
             "this version of swapstore computes on the CPU only."
         )
-    heap.tune()
 
 
 def _name_blocks(model: nn.Module) -> None:

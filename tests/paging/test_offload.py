@@ -13,6 +13,7 @@ from oracle import (
     batch,
     loss_of,
     mlp,
+    settled,
     weight_bytes,
 )
 from torch import nn
@@ -20,16 +21,6 @@ from torch import nn
 import swapstore
 from swapstore import kernels
 from swapstore.paging import is_paged
-from swapstore.store import blocks_of
-
-
-def wait_until_idle(store):
-    blocks = blocks_of(store)
-    with blocks.monitor:
-        blocks._advance()
-        while blocks.pipeline.running:
-            blocks.monitor.wait()
-            blocks._advance()
 
 
 @pytest.mark.parametrize("backend", ["auto", "threads"])
@@ -118,10 +109,14 @@ def test_the_previous_step_drives_prefetching(open_store):
     store = open_store("8MiB")
     model = swapstore.offload(mlp(width=256, depth=64), store)
     optimizer = swapstore.AdamW(model.parameters())
+
     # Each layer takes as long as the drive needs, so only a wrong forecast can cause a miss.
+    def wait(*_):
+        settled(store)
+
     for layer in model:
-        layer.register_forward_pre_hook(lambda *_: wait_until_idle(store))
-        layer.register_full_backward_pre_hook(lambda *_: wait_until_idle(store))
+        layer.register_forward_pre_hook(wait)
+        layer.register_full_backward_pre_hook(wait)
     for step in range(4):
         before = store.stats()
         model(batch(step, 256).requires_grad_()).sum().backward()
@@ -210,6 +205,17 @@ def test_the_summary_shows_without_any_logging_set_up(tmp_path):
     run = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
     assert run.returncode == 0
     assert "paging 6 parameters" in run.stderr
+
+
+def test_a_torch_optimizers_state_is_paged_without_importing_ours(tmp_path):
+    code = """if True:
+        import sys, swapstore, torch
+        layer = swapstore.offload(torch.nn.Linear(2, 2), swapstore.Store(sys.argv[1]))
+        optimizer = torch.optim.Adagrad(layer.parameters())  # makes its state here
+        optimizer.step()
+        assert type(optimizer.state[layer.weight]["sum"]) is type(layer.weight)
+    """
+    assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == 0
 
 
 def test_importing_swapstore_does_not_import_torch():

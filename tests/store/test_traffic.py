@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from oracle import settled
 from store.raw import KIB, MIB, evict_everything, noise, same
 
 from swapstore.store import blocks_of
@@ -19,17 +20,6 @@ def put_all(store, count, size=SIZE):
 def get_all(store, keys, size=SIZE):
     for key in keys:
         assert same(store.get(key), noise(size, key))
-
-
-def settled(store):
-    """The counters, once no request is in flight."""
-    blocks = blocks_of(store)
-    with blocks.monitor:
-        blocks._advance()
-        while blocks.pipeline.running:
-            blocks.monitor.wait()
-            blocks._advance()
-    return store.stats()
 
 
 def test_what_fits_does_no_io(open_store):

@@ -1,21 +1,27 @@
-"""Pages the state of other optimizers that was not made from a paged tensor during a step.
+"""Pages the state of torch's optimizers that was not made from a paged tensor during a step.
 
 That is state which was loaded, made in a constructor, or made before the model was paged. No
 operation on a paged tensor produces it, so dispatch cannot, and it is collected before each step.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from swapstore.optim.adam import Adam
-from swapstore.paging import internals, is_paged
-from swapstore.paging.tensor import PagedTensor, can_be_paged, page_copy, span_bytes
+from swapstore.paging import internals
+from swapstore.paging.tensor import PagedTensor, can_be_paged, is_paged, page_copy, span_bytes
+
+
+@functools.cache
+def hook_optimizers() -> None:
+    register_optimizer_step_pre_hook(_page_state)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 @internals.never_compiled
 def _page_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    if isinstance(optimizer, Adam) or torch.compiler.is_compiling():
+    if getattr(optimizer, "_pages_own_state", False) or torch.compiler.is_compiling():
         return
     # A wrapper around another optimizer may have no state of its own.
     for parameter, state in vars(optimizer).get("state", {}).items():
@@ -43,6 +49,3 @@ def _page_in_place(value: Tensor, parameter: PagedTensor) -> None:
         internals.become(value, paged, type(paged))
     assert is_paged(value)
     value._backing = backing
-
-
-register_optimizer_step_pre_hook(_page_state)
