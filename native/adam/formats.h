@@ -24,7 +24,9 @@ INLINE float from_bf16(uint16_t bits) { return from_bits((uint32_t)bits << 16); 
 /* A bf16 weight is its master rounded half away from zero. That can be undone from the master's
  * low half alone, read as signed; rounding half to even could not. */
 INLINE float join_master(uint16_t weight, int16_t remainder) {
-    return from_bits(((uint32_t)weight << 16) + (uint32_t)(int32_t)remainder);
+    float master = from_bits(((uint32_t)weight << 16) + (uint32_t)(int32_t)remainder);
+    /* Beside a zero or an infinity, a remainder left from another weight could spell NaN. */
+    return master != master ? from_bf16(weight) : master;
 }
 
 INLINE void split_master(float master, uint16_t *weight, int16_t *remainder) {

@@ -7,7 +7,7 @@ Any access to a weight or its state waits for its own update, so the delay canno
 
 import math
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +21,12 @@ from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.state import MASTERS, LastWritten, complete_state, new_state, state_dtypes
 from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
 from swapstore.paging import internals, is_paged
-from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient
+from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient, square_sum
 from swapstore.paging.tensor import can_be_paged
 from swapstore.store import BlockStore, Update
 
 _REMAINDER = MASTERS[torch.bfloat16][0]
+_FINGERPRINT = "master_fingerprint"  # only in saved state
 
 
 class Adam(torch.optim.Adam):
@@ -138,27 +139,45 @@ class Adam(torch.optim.Adam):
             self._watch_for_edits(parameter)
 
     def _watch_for_edits(self, parameter: Tensor) -> None:
-        if parameter.dtype == torch.bfloat16 and _REMAINDER in self.state.get(parameter, ()):
-            self._last_written[parameter] = LastWritten(parameter)
+        state = self.state.get(parameter, {})
+        fingerprint = state.pop(_FINGERPRINT, None)
+        if parameter.dtype == torch.bfloat16 and _REMAINDER in state:
+            self._last_written[parameter] = LastWritten(parameter, fingerprint)
+
+    def _edits_of(self, parameter: Tensor) -> LastWritten | None:
+        last_written = self._last_written.get(parameter) if self._last_written else None
+        remainder = self.state[parameter].get(_REMAINDER) if last_written else None
+        if last_written is None or remainder is None or remainder.shape != parameter.shape:
+            return None
+        return last_written if last_written.may_be_edited(parameter) else None
 
     def _void_edited_remainder(self, parameter: Tensor) -> None:
-        last_written = self._last_written.get(parameter) if self._last_written else None
-        if last_written:
-            remainder = self.state[parameter].get(_REMAINDER)
-            if remainder is not None and remainder.shape == parameter.shape:
-                last_written.void_edited(parameter, remainder)
-            del self._last_written[parameter]
+        if edits := self._edits_of(parameter):
+            edits.void_edited(parameter, self.state[parameter][_REMAINDER])
+        if self._last_written:
+            self._last_written.pop(parameter, None)
 
-    def _settle_masters(self) -> None:
-        """Makes the state stand by itself, with no edit of a weight left to be noticed."""
+    def _standalone_state(self, parameter: Tensor) -> dict[str, Any]:
+        """With no edit left to be noticed. Our own state stays as it is: the edit may be undone."""
+        state: dict[str, Any] = self.state[parameter]
+        if parameter not in self._last_written or _REMAINDER not in state:
+            return state
         with torch.no_grad():
-            for parameter in list(self._last_written):
-                self._void_edited_remainder(parameter)
-                self._watch_for_edits(parameter)
+            remainder = state[_REMAINDER]
+            if edits := self._edits_of(parameter):
+                remainder = new_state(parameter, _REMAINDER, remainder.dtype).copy_(remainder)
+                edits.void_edited(parameter, remainder)
+            return state | {_REMAINDER: remainder, _FINGERPRINT: square_sum(parameter)}
 
     def state_dict(self) -> dict[str, Any]:
-        self._settle_masters()
-        return super().state_dict()
+        def settle(_: object, packed: dict[str, Any]) -> None:
+            for packed_group, group in zip(packed["param_groups"], self.param_groups, strict=True):
+                for index, parameter in zip(packed_group["params"], group["params"], strict=True):
+                    if index in packed["state"]:
+                        packed["state"][index] = self._standalone_state(parameter)
+
+        with self.register_state_dict_post_hook(settle, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, which would however round the moments to the parameters' dtype."""
@@ -174,7 +193,7 @@ class Adam(torch.optim.Adam):
             return given | {"state": rest}
 
         def put_tensors(_: object) -> None:
-            self._last_written.clear()
+            self._last_written = {}
             for parameter, tensors in loaded.items():
                 state = self.state[parameter]
                 state.update(tensors)
@@ -189,9 +208,9 @@ class Adam(torch.optim.Adam):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle_masters()
         own = {name: vars(self)[name] for name in ("max_grad_norm", "grad_norm", "skipped_steps")}
-        return super().__getstate__() | own
+        state = defaultdict(dict, {p: self._standalone_state(p) for p in self.state})
+        return super().__getstate__() | own | {"state": state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -250,7 +269,8 @@ def _adopt(
     parameter: Tensor, state: dict[str, Any], index: object
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Splits a loaded state into our own copies of its tensors, and the rest."""
-    tensors, rest = {}, dict(state)
+    rest = dict(state)
+    tensors = {_FINGERPRINT: rest.pop(_FINGERPRINT)} if _FINGERPRINT in rest else {}
     masters = {name: rest.pop(name) for name, _ in MASTERS.values() if name in rest}
     for name, dtype in state_dtypes(parameter, amsgrad=True).items():
         value = rest.pop(name, masters.get(name))

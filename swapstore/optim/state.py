@@ -11,6 +11,7 @@ from torch import Tensor
 
 from swapstore.paging import internals, is_paged
 from swapstore.paging.backing import Snapshot
+from swapstore.paging.gradients import square_sum
 from swapstore.paging.tensor import alias, alias_like
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -64,11 +65,16 @@ def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> l
 
 
 class LastWritten:
-    """A bf16 weight as Adam left it. Where the user has changed it since, its remainder is void:
-    beside a zeroed weight it would make NaN. Elsewhere it must stay, or a `clamp_` after every
-    step would erase all updates smaller than bf16 can show."""
+    """A bf16 weight as Adam left it. Where the user has changed it since, its remainder is void.
+    Elsewhere it must stay, or a `clamp_` after every step would erase all updates smaller than
+    bf16 can show.
 
-    def __init__(self, parameter: Tensor) -> None:
+    A loaded remainder comes with its weight's `fingerprint`, since the model may be loaded after
+    the optimizer, and that is no edit.
+    """
+
+    def __init__(self, parameter: Tensor, fingerprint: float | None = None) -> None:
+        self._fingerprint = fingerprint
         self._layout = torch.empty_strided(
             parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
         )
@@ -77,14 +83,18 @@ class LastWritten:
             Snapshot(parameter._backing) if is_paged(parameter) else parameter.detach().clone()
         )
 
-    def void_edited(self, parameter: Tensor, remainder: Tensor) -> None:
-        values, layout = self._values, self._layout
-        if isinstance(values, Snapshot):
-            same_place = is_paged(parameter) and parameter._backing is values.backing
+    def may_be_edited(self, parameter: Tensor) -> bool:
+        if isinstance(self._values, Snapshot):
+            same_place = is_paged(parameter) and parameter._backing is self._values.backing
             place = parameter.stride(), parameter.storage_offset()
-            if same_place and place == (layout.stride(), self._offset):
-                return
-            values = alias_like(values.backing, layout, self._offset)
+            if same_place and place == (self._layout.stride(), self._offset):
+                return False
+        return self._fingerprint is None or self._fingerprint != square_sum(parameter)
+
+    def void_edited(self, parameter: Tensor, remainder: Tensor) -> None:
+        values = self._values
+        if isinstance(values, Snapshot):
+            values = alias_like(values.backing, self._layout, self._offset)
         if parameter.shape == values.shape and parameter.dtype == values.dtype:
             edited = parameter.detach().view(torch.int16) != values.view(torch.int16)
             remainder.masked_fill_(edited, 0)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swapstore.errors import SwapError
 from swapstore.paging import internals
 from swapstore.paging.backing import Backing
 from swapstore.paging.internals import Operator
@@ -87,6 +88,8 @@ def _handler_for(operator: Operator) -> Handler:
     if not writes and internals.takes_only_single_tensors(operator):
         compute = _read
 
+    if name.startswith("aten::_nested_view_from"):
+        return _refuse_nesting
     if name in _RESIZES:
         return _resize
     if torch.Tag.inplace_view in operator.tags or name in _METADATA_ONLY:
@@ -146,6 +149,13 @@ def _wrap_view(plain: Tensor, backing: Backing) -> PagedTensor:
     view = internals.retype(TiledTensor if backing.oversize else PagedTensor, plain)
     view._backing = backing
     return view
+
+
+def _refuse_nesting(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    name = next(filter(is_paged, args))._backing.block.name
+    raise SwapError(
+        f"A nested tensor cannot be a view of {name}, which is paged. Use a `.clone()`."
+    )
 
 
 def _resize(operator: Operator, args: Args, kwargs: Kwargs) -> Any:

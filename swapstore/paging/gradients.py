@@ -24,6 +24,7 @@ from swapstore.paging.tensor import (
 from swapstore.store import Access
 
 FORMATS = {torch.float32: kernels.FP32, torch.bfloat16: kernels.BF16, torch.float16: kernels.FP16}
+_SAFE_SUM = 1e30
 
 
 def page_gradients(parameter: PagedTensor) -> None:
@@ -36,6 +37,10 @@ def page_gradients(parameter: PagedTensor) -> None:
         parameter.requires_grad = True
         parameter.register_post_accumulate_grad_hook(_page_gradient)  # type: ignore[no-untyped-call]
         parameter.requires_grad = requires_grad
+    # Ours goes first, so that the user's hooks see the gradient that stays.
+    hooks = internals.accumulate_hooks(parameter)
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
 
 
 def stop_paging_gradients(parameter: Tensor) -> None:
@@ -102,7 +107,10 @@ def square_sum(tensor: Tensor) -> float:
 
 def _paged_square_sum(backing: Backing, dtype: torch.dtype) -> float:
     if backing.square_sum and backing.square_sum[0] == dtype:
-        return backing.square_sum[1] * backing.scale * backing.scale
+        total = backing.square_sum[1] * backing.scale * backing.scale
+        # Near overflow, scaling the sum is not the same as summing the scaled values.
+        if backing.scale == 1.0 or total < _SAFE_SUM:
+            return total
     backing.before_reading()
     squares, blocks = _Squares(dtype), backing.blocks
     if backing.loan is not None:

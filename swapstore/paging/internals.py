@@ -94,7 +94,7 @@ CAN_TRADE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in to
 
 def trade_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Every tensor on either storage sees the other's memory from now on."""
-    first._swap_data_ptr_(second)
+    _C.StorageBase._swap_data_ptr_(first, second)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -160,6 +160,10 @@ def wait_for_collective(result: object) -> None:
 
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
+
+
+def in_function_transform() -> bool:
+    return bool(_C._are_functorch_transforms_active())
 
 
 def in_autocast() -> bool:

@@ -97,7 +97,10 @@ class _Embedding(torch.autograd.Function):
 
 
 def _needs_tiles(weight: Tensor) -> bool:
-    return is_paged(weight) and weight._backing.oversize and has_rows(weight)
+    if not (is_paged(weight) and weight._backing.oversize and has_rows(weight)):
+        return False
+    # `torch.func` cannot go through tiles, so the layer is left to raise its BudgetError.
+    return not internals.in_function_transform()
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from swapstore.paging import internals
 from swapstore.paging.internals import Operator
-from swapstore.paging.operands import Args, Kwargs, map_tensors, tensors_in
+from swapstore.paging.operands import Args, Call, Kwargs, map_tensors, tensors_in
 from swapstore.paging.tensor import is_paged
 
 aten = torch.ops.aten
@@ -32,6 +32,21 @@ def one_by_one(
     kwargs: Kwargs,
 ) -> Any:
     """`page_result(source, result)` decides where each item's result lives."""
+    result = _split(compute, page_result, operator, args, kwargs)
+    # The foreach kernels count their own writes, but saw only stand-ins. The fused ones never do.
+    if internals.name_of(operator).startswith("aten::_foreach_"):
+        written = Call(operator, args, kwargs, internals.written_arguments(operator)).written()
+        torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
+    return result
+
+
+def _split(
+    compute: Callable[[Operator, Args, Kwargs], Any],
+    page_result: Callable[[Tensor, Tensor], Tensor],
+    operator: Operator,
+    args: Args,
+    kwargs: Kwargs,
+) -> Any:
     names = internals.argument_names(operator)
     lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
     count = len(lists[0])

@@ -51,6 +51,7 @@ class PagedTensor(Tensor):
             self._grad_is_users = gradient is not None and not is_paged(gradient)
 
     grad = property(internals.base_grad.__get__, _set_grad, internals.base_grad.__delete__)
+    _grad = grad
 
     def _set_data(self, value: Tensor) -> None:
         if not isinstance(value, Tensor):
@@ -288,9 +289,10 @@ def _printed_part(tensor: PagedTensor) -> Tensor:
 
 def _check_data_assignment(target: Tensor, value: Tensor) -> None:
     if is_paged(value) and not is_paged(target):
+        clone = "" if internals.making_training_state() else "assign a `.clone()` of it, "
         raise SwapError(
             f"An ordinary tensor's `.data` cannot be set to {value._backing.block.name}, which is "
-            "paged. Assign a `.clone()` of it, use `copy_`, or page both models."
+            f"paged. Use `copy_`, {clone}or page both models."
         )
 
 

@@ -68,3 +68,52 @@ def test_resizing_in_place_is_refused_by_name(open_store, resize):
     layer = swapstore.offload(torch.nn.Linear(8, 8), open_store())
     with pytest.raises(swapstore.SwapError, match=r"weight, which is paged.*\.data"):
         resize(layer.weight.data)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weights: torch._foreach_add_(weights, 1.0),
+        lambda weights: torch._foreach_mul_(weights, torch.tensor(2.0)),
+        torch._foreach_zero_,
+    ],
+)
+def test_a_foreach_edit_invalidates_an_older_graph(open_store, edit):
+    def scenario(model):
+        loss = model(torch.ones(1, 64)).sum()
+        with torch.no_grad():
+            edit(list(model.parameters()))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    both_ways(open_store, lambda: stack(dense), scenario)
+
+
+def test_gradients_that_the_user_holds_stay_the_real_ones(open_store):
+    def build():
+        model = stack(dense)
+        model.held = [torch.zeros(64)]
+        model[0][0].weight.register_post_accumulate_grad_hook(lambda p: model.held.append(p.grad))
+        return model
+
+    def scenario(model):
+        model[0][0].bias._grad = model.held[0]
+        for _ in range(2):
+            model(torch.ones(1, 64)).sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        return model.held
+
+    both_ways(open_store, build, scenario)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_view_is_refused_by_name(open_store):
+    layer = swapstore.offload(torch.nn.Linear(8, 8), open_store())
+    with pytest.raises(swapstore.SwapError, match=r"view of weight.*clone"):
+        torch.nested.as_nested_tensor(layer.weight)
+
+
+def test_function_transforms_of_a_layer_larger_than_the_pool_are_refused_by_name(open_store):
+    layer = swapstore.offload(torch.nn.Linear(512, 512), open_store("256KiB"))
+    with pytest.raises(swapstore.BudgetError, match="weight"):
+        torch.vmap(layer)(torch.ones(2, 512))

@@ -284,3 +284,58 @@ def test_bad_arguments_are_named(options):
     name = {"lr": "learning rate", "betas": "beta"}.get(*[next(iter(options))] * 2)
     with pytest.raises(ValueError, match=name):
         swapstore.AdamW(mlp(depth=1).parameters(), **options)
+
+
+def trained_in_bf16(store):
+    model = swapstore.offload(mlp(depth=8).bfloat16(), store)
+    optimizer = swapstore.AdamW(model.parameters(), lr=1e-5)
+    train(model, optimizer, range(3), torch.bfloat16)
+    return model, optimizer
+
+
+def test_a_loaded_remainder_beside_a_pruned_weight_makes_no_nan(open_store):
+    store = open_store("200KiB")
+    model, optimizer = trained_in_bf16(store)
+    state = copy.deepcopy(optimizer.state_dict())
+    model[0].weight.data.zero_()
+    optimizer = swapstore.AdamW(model.parameters())
+    optimizer.load_state_dict(state)
+    train(model, optimizer, [3], torch.bfloat16)
+    assert model[0].weight.abs().max() < 1e-4
+    assert_went_to_disk(store)
+
+
+def test_bf16_resumes_exactly_when_the_optimizer_is_loaded_first(open_store):
+    store = open_store("200KiB")
+    model, optimizer = trained_in_bf16(store)
+    weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    resumed = swapstore.offload(mlp(depth=8, seed=1).bfloat16(), store)
+    resumed_optimizer = swapstore.AdamW(resumed.parameters())
+    resumed_optimizer.load_state_dict(state)
+    resumed.load_state_dict(weights)
+    for pair in (model, optimizer), (resumed, resumed_optimizer):
+        train(*pair, range(3, 6), torch.bfloat16)
+    assert_same_weights(resumed, swapstore.materialize(model))
+    assert_went_to_disk(store)
+
+
+def test_saving_while_other_weights_are_swapped_in_changes_nothing(open_store):
+    store = open_store("200KiB")
+    (model, optimizer), (twin, twin_optimizer) = trained_in_bf16(store), trained_in_bf16(store)
+    weights = copy.deepcopy(model.state_dict())
+    model.load_state_dict(mlp(depth=8, seed=1).state_dict())
+    optimizer.state_dict()
+    model.load_state_dict(weights)
+    for pair in (model, optimizer), (twin, twin_optimizer):
+        train(*pair, range(3, 6), torch.bfloat16)
+    assert_same_weights(model, swapstore.materialize(twin))
+    assert_went_to_disk(store)
+
+
+def test_a_norm_that_overflowed_is_taken_again_after_scaling(open_store):
+    model = swapstore.offload(mlp(depth=1), open_store())
+    set_gradients(0, model, scale=1e22)
+    for parameter in model.parameters():
+        parameter.grad.mul_(torch.tensor(1e-22))
+    norm = swapstore.clip_grad_norm_(model.parameters(), 1e9)
+    assert_same(norm, torch.nn.utils.get_total_norm(p.grad for p in model.parameters()), **ROUNDING)
