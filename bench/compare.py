@@ -84,7 +84,8 @@ def summarize(runs: list[dict]) -> dict:
         key: statistics.median(run[key] for run in runs)
         for key in ("step_s", "bytes_per_parameter")
     }
-    return runs[0] | medians | {"peak_mib": max(run["peak_mib"] for run in runs)}
+    peak = max(run["peak_mib"] for run in runs)
+    return runs[0] | medians | {"peak_mib": peak, "runs": len(runs)}
 
 
 def compare(case: Case, runs: dict[str, list[dict]]) -> report.Row:
@@ -101,22 +102,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=list(SUITES), action="append", help="default: all")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-rounds", type=int, help="fewer, for all but fp32 at 32 tokens")
     parser.add_argument("--steps", type=int, default=7, help="of which the first two are untimed")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the drive to measure")
     parser.add_argument("--sub-group", help="DeepSpeed's sub_group_size; default: the faster one")
     options = parser.parse_args()
-    if options.rounds < 1 or options.steps < 3:
+    if min(options.rounds, options.long_rounds or 1) < 1 or options.steps < 3:
         parser.error("at least 1 round and 3 steps are needed")
 
     for suite in options.suite or SUITES:
         cases = SUITES[suite]
         runs = {command: [] for case in cases for command in (case.ours, case.theirs) if command}
+        long = {command for case in cases if case.options for command in (case.ours, case.theirs)}
         for round_number in range(1, options.rounds + 1):
             for command, results in runs.items():
-                results.append(run(command, options))
+                if command not in long or round_number <= (options.long_rounds or options.rounds):
+                    results.append(run(command, options))
             # After every round, so that stopping a long run early still leaves its results.
             rows = [compare(case, runs) for case in cases]
-            table = report.publish(suite, rows, round_number, options.steps)
+            table = report.publish(suite, rows, options.steps)
         print(table)
 
 

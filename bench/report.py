@@ -19,11 +19,10 @@ class Row(NamedTuple):
     target: float | None
 
 
-def publish(suite: str, rows: list[Row], rounds: int, steps: int) -> str:
+def publish(suite: str, rows: list[Row], steps: int) -> str:
     packages = ["torch", *{"deepspeed"} & {row.peer_name for row in rows}]
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    runs = f"Median of {rounds} runs" if rounds > 1 else "One run"
-    method = f"{runs} of {steps - 2} timed steps each; {machine()}; {versions}."
+    method = f"Medians over the runs, of {steps - 2} timed steps each; {machine()}; {versions}."
     if suite == "speed":
         _draw_chart(rows)
     return write_section(suite, [_cells(suite, row) for row in rows], method)
@@ -57,6 +56,7 @@ def _cells(suite: str, row: Row) -> dict[str, str]:
         cells["Parameters"] = f"{ours['parameters'] / 1e6:,.0f}M in {ours['tensors']:,} tensors"
     cells |= {
         "Budget": row.budget,
+        "Runs": str(ours["runs"]),
         "Step": f"{ours['step_s']:.2f} s",
         "Peak RAM": f"{ours['peak_mib']:,} MiB",
         "Disk bytes per parameter": f"{ours['bytes_per_parameter']:.1f}",

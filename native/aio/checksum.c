@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-enum { LANES = 4, STRIDE = 8 * LANES };
+enum { LANES = 4, STRIDE = 8 * LANES, FETCH_AHEAD = 2048 };
 
 static inline uint64_t word_at(const unsigned char *bytes) {
     uint64_t word;
@@ -34,6 +34,7 @@ static uint32_t join(const uint64_t lanes[LANES], const unsigned char *rest, siz
         const unsigned char *bytes = data, *end = bytes + size / STRIDE * STRIDE;                  \
         uint64_t a = 1, b = 2, c = 3, d = 4;                                                       \
         for (; bytes < end; bytes += STRIDE) {                                                     \
+            __builtin_prefetch((const void *)((uintptr_t)bytes + FETCH_AHEAD));                    \
             a = mix(a, word_at(bytes));                                                            \
             b = mix(b, word_at(bytes + 8));                                                        \
             c = mix(c, word_at(bytes + 16));                                                       \

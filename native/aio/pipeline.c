@@ -312,7 +312,7 @@ int sw_pipeline_open(struct sw_pipeline **opened, const struct sw_settings *sett
     }
     for (uint64_t i = 0; !error && i < settings->staging_slots; i++)
         pipeline->spare_slots[pipeline->spare_slot_count++] =
-            (char *)settings->staging + i * settings->shard_size;
+            (char *)settings->staging + i * (settings->shard_size + settings->padding);
     if (!error && settings->drive_count)
         error = sw_ring_open(&pipeline->ring, settings->library, settings->queue_depth,
                              settings->alignment, request_completed, pipeline);

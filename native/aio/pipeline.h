@@ -66,6 +66,7 @@ struct sw_settings {
     uint32_t alignment, page_size, shard_size; /* powers of two; a shard is two pages or more */
     uintptr_t staging; /* `staging_slots` shards: at least SW_MAX_OPERANDS, or none */
     uint32_t staging_slots;
+    uint32_t padding; /* after each of them; a multiple of the alignment */
 };
 
 /* Only ever grow, and may be read at any time. */

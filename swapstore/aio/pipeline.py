@@ -39,6 +39,13 @@ class Geometry:
     shard_size: int
     staging_slots: int
     queue_depth: int
+    # Left after large buffers. On huge pages, operands at equal offsets from a power of two fight
+    # over the same cache sets and memory banks, which halves the Adam kernel's speed.
+    padding: int = 0
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.staging_slots * (self.shard_size + self.padding)
 
 
 class Kernel(NamedTuple):

@@ -54,7 +54,7 @@ class BlockStore:
                 self.budget, alignment, len(files), request_size, queue_depth
             )
             self.arena = Arena(self.budget // alignment * alignment)
-            staging = geometry.staging_slots * geometry.shard_size
+            staging = geometry.staging_bytes
             self.pipeline = Pipeline(files, geometry, self.arena.address, workers, io_backend)
             undo.pop_all()
         self.geometry = geometry
@@ -69,7 +69,7 @@ class BlockStore:
         self._packer = Packer(geometry, self.capacity)
         self._forecast = forecast = Forecast()
         self._residency = residency = Residency(
-            self.address, self.capacity, pipeline, drives, forecast
+            self.address, self.capacity, pipeline, drives, forecast, geometry.padding
         )
         self._updater = updater = Updater(residency, pipeline, drives, window, self._seal_fate)
         self._scheduler = scheduler = Scheduler(residency, updater, forecast, window, update_window)

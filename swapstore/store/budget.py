@@ -48,7 +48,9 @@ def choose_geometry(
             f"host_memory is {format_size(budget)}, and these drives' alignment needs "
             f"at least {format_size((slots + 1) * shard)}."
         )
-    return Geometry(alignment, max(alignment, min(_PAGE, shard // 2)), shard, slots, queue_depth)
+    page = max(alignment, min(_PAGE, shard // 2))
+    padding = 5 * alignment if shard >= 256 * alignment else 0
+    return Geometry(alignment, page, shard, slots, queue_depth, padding)
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -46,19 +46,23 @@ class Ranges(Generic[Owner]):
     def largest_holes(self, count: int) -> list[Range[Owner]]:
         return [hole for _, _, hole in self._holes[-count:]]
 
-    def take(self, size: int, owner: Owner) -> Range[Owner] | None:
+    def take(self, size: int, owner: Owner, extra: int = 0) -> Range[Owner] | None:
+        """With up to `extra` more, as far as the chosen hole has it."""
         index = bisect_left(self._holes, (size,))
         if index == len(self._holes):
             return None
         piece = self._holes[index][2]
         self.seize(piece, owner)
+        self.shrink(piece, size + extra)
+        return piece
+
+    def shrink(self, piece: Range[Owner], size: int) -> None:
         if piece.size > size:
             rest: Range[Owner] = Range(piece.offset + size, piece.size - size)
             piece.size = size
             self._link(rest, piece.after)
             self._link(piece, rest)
             self.free(rest)
-        return piece
 
     def seize(self, hole: Range[Owner], owner: Owner) -> None:
         """Takes one particular hole, whole."""

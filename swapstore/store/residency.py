@@ -30,8 +30,15 @@ class Claim:
 
 class Residency:
     def __init__(
-        self, address: int, capacity: int, pipeline: Pipeline, drives: Drives, forecast: Forecast
+        self,
+        address: int,
+        capacity: int,
+        pipeline: Pipeline,
+        drives: Drives,
+        forecast: Forecast,
+        padding: int,
     ) -> None:
+        self._padding = padding
         self.address = address
         self.pool: Ranges[Segment | Claim] = Ranges(capacity)
         self.evictor = Evictor(self.pool, forecast, bool(drives.files))
@@ -45,7 +52,8 @@ class Residency:
         return self.address + segment.region.offset
 
     def place_in_hole(self, segment: Segment) -> bool:
-        segment.region = self.pool.take(segment.size, segment)
+        padding = self._padding if segment.size >= 100 * self._padding else 0
+        segment.region = self.pool.take(segment.size, segment, padding)
         if segment.region:
             self.evictor.residents[segment] = None
         return segment.region is not None
@@ -139,6 +147,7 @@ class Residency:
         for piece in reversed([piece for piece in self.pool if piece.owner]):
             segment, hole = piece.owner, piece.before
             assert isinstance(segment, Segment)
+            self.pool.shrink(piece, segment.size)
             if hole and hole.owner is None and segment.pins == (segment in unaddressed):
                 source = self.address_of(segment)
                 self.pool.slide_down(piece)

@@ -197,3 +197,10 @@ def test_replaced_values_leave_no_records_behind(open_store):
 
     before = records_after(1)
     assert records_after(12_000) - before < 5000
+
+
+def test_padding_between_large_values_never_costs_room(open_store):
+    store = open_store(128 << 20, nvme_path=None)
+    for key in range(32):
+        store.put(key, torch.full((1 << 20,), float(key)))
+    assert all(store.get(key).eq(key).all() for key in range(32))
