@@ -34,7 +34,7 @@ def write_section(name: str, rows: list[dict[str, str]], method: str) -> str:
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{method}\n"
     page = DOCS / "performance.md"
     place = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.S)
-    page.write_text(place.sub(lambda _: text, page.read_text()))
+    page.write_text(place.sub(lambda _: text, page.read_text(), count=1))
     return text
 
 
