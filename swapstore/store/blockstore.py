@@ -13,7 +13,7 @@ from weakref import WeakSet
 from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, take_in
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.aio.intake import PIECE
-from swapstore.errors import BudgetError, ConfigError
+from swapstore.errors import BudgetError, ConfigError, StorageError
 from swapstore.sizes import MIB
 from swapstore.store.arena import Arena
 from swapstore.store.blocks import Access, Block, Fate, Packer
@@ -99,6 +99,19 @@ class BlockStore:
     def clear(self, block: Block) -> None:
         """Makes the block all zeros, after its pending update, at no cost. Safe in a finalizer."""
         self.monitor.chores.append((self._doom, (block, Fate.CLEAR)))
+
+    def spoil(self, block: Block, cause: StorageError) -> None:
+        """Gives up the contents: any use raises until the block is overwritten or cleared."""
+        with self.monitor:
+            block.damage = cause  # first, so that it holds even if the wait below raises
+            while block.update or block.segment.job:
+                if block.update:
+                    self.demand.finish(block.update)
+                else:
+                    self.monitor.wait()
+            if block.fate is not Fate.FREE:
+                block.set_blank(False)
+                block.lose(cause)
 
     def fits(self, blocks: Iterable[Block]) -> bool:
         """Whether the blocks could be leased together."""

@@ -179,3 +179,30 @@ def test_a_failed_update_loses_its_results_until_they_are_overwritten(open_store
     blocks.flush()
     assert same(read(blocks, weight), data)
     assert not np.any(read(blocks, moments[0]))
+
+
+@pytest.mark.parametrize("size", [400, 100 * KIB, 2 * MIB], ids=["small", "leased", "streamed"])
+@pytest.mark.parametrize("pending", [False, True], ids=["at rest", "awaiting an update"])
+def test_a_spoiled_block_raises_until_it_is_overwritten_or_cleared(open_store, size, pending):
+    blocks = blocks_of(open_store())
+    (weight, _), (gradient, data) = filled(blocks, size), filled(blocks, size, 1)
+    mean, square = (blocks.allocate(size, name) for name in ("mean", "square"))
+    if pending:
+        blocks.update([adam([weight, gradient, mean, square])[0]], "step")
+    for block in (weight, mean):
+        blocks.spoil(block, StorageError("Half loaded."))
+    check_books(blocks)
+    for block in (weight, mean):
+        with pytest.raises(StorageError, match=f"{block.name} are lost. Half loaded"):
+            read(blocks, block)
+        with pytest.raises(StorageError, match="Half loaded"):
+            write(blocks, block, noise(10))
+    with pytest.raises(StorageError, match="Half loaded"):
+        blocks.flush()
+    assert same(read(blocks, gradient), data)
+
+    write(blocks, weight, data)
+    blocks.clear(mean)
+    evict_everything(blocks)
+    assert same(read(blocks, weight), data)
+    assert not np.any(read(blocks, mean))
