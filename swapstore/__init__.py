@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from swapstore.errors import BudgetError, ConfigError, CorruptionError, StorageError, SwapError
 
 if TYPE_CHECKING:
+    from swapstore.checkpoint import export_weights, load_checkpoint, save_checkpoint
     from swapstore.engine import initialize, load_config
     from swapstore.optim import Adam, AdamW, clip_grad_norm_
     from swapstore.paging import building, materialize, offload, resident
@@ -24,15 +25,19 @@ __all__ = [
     "SwapError",
     "building",
     "clip_grad_norm_",
+    "export_weights",
     "initialize",
+    "load_checkpoint",
     "load_config",
     "materialize",
     "offload",
     "resident",
+    "save_checkpoint",
 ]
 
 # These need torch, which takes seconds to import, so they are loaded on first use.
 _PACKAGES = {
+    "checkpoint": ("save_checkpoint", "load_checkpoint", "export_weights"),
     "engine": ("initialize", "load_config"),
     "optim": ("Adam", "AdamW", "clip_grad_norm_"),
     "paging": ("building", "offload", "resident", "materialize"),

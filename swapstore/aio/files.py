@@ -27,7 +27,7 @@ class SwapFile:
                 f"nvme_path {os.fspath(folder)!r} cannot hold swap files: {cause}. "
                 "Give a folder that this user can write to."
             ) from error
-        self.direct = _bypass_page_cache(self.fd)
+        self.direct = bypass_page_cache(self.fd)
         self.alignment = max(MIN_ALIGNMENT, int(lib.sw_direct_alignment(self.fd)))
         if file_system_of(self.folder) in ("tmpfs", "ramfs"):
             warn_once(
@@ -88,7 +88,7 @@ def _create_nameless(folder: Path) -> int:
     return fd
 
 
-def _bypass_page_cache(fd: int) -> bool:
+def bypass_page_cache(fd: int) -> bool:
     try:
         fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
     except OSError:

@@ -3,10 +3,12 @@
 import typer
 
 from swapstore.cli.bench import bench
+from swapstore.cli.verify import verify
 from swapstore.errors import SwapError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(bench)
+app.command()(verify)
 
 
 @app.callback()

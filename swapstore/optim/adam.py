@@ -18,7 +18,14 @@ from torch.optim.optimizer import ParamsT
 from swapstore.errors import ConfigError
 from swapstore.kernels import AdamArguments, AdamSettings
 from swapstore.optim.clipping import clip_factor, global_norm
-from swapstore.optim.state import MASTERS, LastWritten, complete_state, new_state, state_dtypes
+from swapstore.optim.state import (
+    MASTERS,
+    Donated,
+    LastWritten,
+    complete_state,
+    new_state,
+    state_dtypes,
+)
 from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
 from swapstore.paging import internals, is_paged
 from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient, square_sum
@@ -143,6 +150,10 @@ class Adam(torch.optim.Adam):
         fingerprint = state.pop(_FINGERPRINT, None)
         if parameter.dtype == torch.bfloat16 and _REMAINDER in state:
             self._last_written[parameter] = LastWritten(parameter, fingerprint)
+
+    def _expect_new_weights(self) -> None:
+        """They are about to be loaded with their state, so the old ones need not be kept."""
+        self._last_written = {}
 
     def _edits_of(self, parameter: Tensor) -> LastWritten | None:
         last_written = self._last_written.get(parameter) if self._last_written else None
@@ -281,6 +292,9 @@ def _adopt(
                 f"The loaded {name} of parameter {index} has shape {tuple(value.shape)}, "
                 f"and the parameter {tuple(parameter.shape)}."
             )
+        if isinstance(state, Donated) and value.dtype == dtype and value.device == parameter.device:
+            tensors[name] = value
+            continue
         with torch.no_grad():
             tensors[name] = new_state(parameter, name, dtype).copy_(value)
     return tensors, rest

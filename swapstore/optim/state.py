@@ -4,6 +4,7 @@ An fp32 weight is its own master. An fp16 weight has a whole one beside it. A bf
 upper half of its master, so only the lower half, the *remainder*, is stored.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from swapstore.paging import internals, is_paged
 from swapstore.paging.backing import Snapshot
+from swapstore.paging.boxes import Box
 from swapstore.paging.gradients import square_sum
 from swapstore.paging.tensor import alias, alias_like
 
@@ -20,6 +22,25 @@ MASTERS = {
     torch.bfloat16: ("master_remainder", torch.int16),
     torch.float16: ("master", torch.float32),
 }
+
+
+class Donated(dict[str, Any]):
+    """A parameter's loaded state, whose tensors the optimizer may keep instead of copying."""
+
+
+def master_of(weight: Tensor, state: Mapping[str, Any], box: Box) -> Tensor:
+    """Part of the weight, as exactly as it is known. This follows `native/adam/formats.h`."""
+    values = weight[box]
+    name, dtype = MASTERS.get(weight.dtype, ("", None))
+    if name not in state or state[name].dtype != dtype:
+        return values
+    master, values = state[name][box], values.float()
+    if weight.dtype == torch.bfloat16:
+        master = (values.view(torch.int32) + master).view(torch.float32)
+        return torch.where(master.isnan(), values, master)
+    return torch.where(
+        master.half().view(torch.int16) == weight[box].view(torch.int16), master, values
+    )
 
 
 def state_dtypes(parameter: Tensor, amsgrad: bool) -> dict[str, torch.dtype]:

@@ -66,7 +66,7 @@ def pieces(tensors: Mapping[str, Tensor], metadata: Metadata) -> Iterator[bytes 
             raise ValueError(f"{name} is not contiguous. Call `.contiguous()` before saving it.")
     order = list(_NAMES)
     ordered = dict(sorted(tensors.items(), key=lambda item: (order.index(item[1].dtype), item[0])))
-    yield _header(ordered, metadata)
+    yield header(ordered, metadata)
     buffer = new_bytes(TILE_BYTES)
     for tensor in ordered.values():
         tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -80,7 +80,8 @@ def pieces(tensors: Mapping[str, Tensor], metadata: Metadata) -> Iterator[bytes 
             yield buffer[: stop - start].numpy().data
 
 
-def _header(tensors: Mapping[str, Tensor], metadata: Metadata) -> bytes:
+def header(tensors: Mapping[str, Tensor], metadata: Metadata, alignment: int = 8) -> bytes:
+    """All that comes before the first tensor."""
     entries: dict[str, object] = {}
     if metadata is not None:
         if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
@@ -95,5 +96,5 @@ def _header(tensors: Mapping[str, Tensor], metadata: Metadata) -> bytes:
         }
         offset += tensor.nbytes
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % LENGTH_BYTES)
+    text += b" " * (-(LENGTH_BYTES + len(text)) % alignment)
     return len(text).to_bytes(LENGTH_BYTES, "little") + text

@@ -1,0 +1,100 @@
+"""`export_weights`: weights alone, in one dtype, for use without swapstore."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from swapstore.checkpoint import folder, optimizers
+from swapstore.checkpoint.manifest import name_of_dtype
+from swapstore.checkpoint.spans import identity_of
+from swapstore.errors import ConfigError, StorageError
+from swapstore.optim import Adam
+from swapstore.optim.state import master_of
+from swapstore.paging import is_paged, tensorfile
+from swapstore.paging.boxes import boxes_of
+from swapstore.paging.tensor import alias_like
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def export_weights(
+    path: folder.Location,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Writes the weights to a folder, in `dtype` or else as they are. The model does not change.
+
+    A Hugging Face model's folder opens with `from_pretrained`; any other gets `model.safetensors`.
+    Given our Adam, 16-bit weights are converted from their fp32 masters.
+    """
+    target = folder.resolve(path)
+    optimizers.check_arguments(model, optimizer)
+    if dtype is not None and dtype not in _DTYPES:
+        raise ConfigError(f"dtype={dtype!r} is not one of {', '.join(map(str, _DTYPES))}.")
+    if folder.is_checkpoint(target) or target.is_file():
+        what = "a file" if target.is_file() else "a checkpoint"
+        raise ConfigError(f"Will not export to {str(target)!r}, which is {what}.")
+    save_pretrained: Any = getattr(model, "save_pretrained", None)
+
+    exported: dict[object, Tensor] = {}
+    weights = {}
+    with torch.no_grad():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if not isinstance(tensor, Tensor):
+                continue
+            identity = identity_of(tensor)
+            if identity not in exported:
+                converts = dtype and tensor.is_floating_point() and tensor.dtype != dtype
+                masters = _masters(optimizer, tensor) if converts else {}
+                exported[identity] = _convert(tensor, dtype if converts else None, masters)
+            weights[name] = exported[identity]
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        if save_pretrained is None:
+            # Tied weights are written under each name, so that a strict load finds them all.
+            tensorfile.write_file(weights, target / "model.safetensors", {"format": "pt"})
+            return
+        save_pretrained(target, state_dict=weights)
+        if dtype and (config := target / "config.json").exists():
+            settings = _with_dtype(json.loads(config.read_bytes()), name_of_dtype(dtype))
+            config.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+    except OSError as error:
+        raise StorageError(f"Cannot export to {str(target)!r}: {error}.") from error
+
+
+def _masters(optimizer: Optimizer | None, tensor: Tensor) -> Mapping[str, Any]:
+    if isinstance(optimizer, Adam) and tensor in optimizer.state:
+        return optimizer._standalone_state(tensor)
+    return {}
+
+
+def _convert(tensor: Tensor, dtype: torch.dtype | None, state: Mapping[str, Any]) -> Tensor:
+    """Contiguous, and in the store if the tensor is."""
+    tensor = tensor.detach()
+    if dtype is None and tensor.is_contiguous():
+        return tensor
+    layout = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
+    if is_paged(tensor):
+        result: Tensor = alias_like(
+            tensor._backing.derive(layout.nbytes, "a copy of", "copies"), layout
+        )
+    else:
+        result = torch.empty_like(layout, device="cpu")
+    for box in boxes_of(result):
+        result[box] = master_of(tensor, state, box)
+    return result
+
+
+def _with_dtype(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """Composite models repeat the dtype in the config of each part."""
+    for key, value in settings.items():
+        if key == "dtype":
+            settings[key] = name
+        elif isinstance(value, dict) and key.endswith("config"):
+            _with_dtype(value, name)
+    return settings

@@ -1,0 +1,170 @@
+"""`load_checkpoint`: match, verify, and only then change the model."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from swapstore.checkpoint import folder, optimizers, randomness
+from swapstore.checkpoint.manifest import NAME, Manifest, OptimizerRecord, Tree
+from swapstore.checkpoint.reader import reading
+from swapstore.checkpoint.spans import identity_of, require_plain_values
+from swapstore.checkpoint.targets import Mismatch, Targets
+from swapstore.checkpoint.values import MALFORMED, Path, decode, tensor_key
+from swapstore.errors import ConfigError, CorruptionError, SwapError
+from swapstore.optim import Adam
+
+
+def load_checkpoint(
+    path: folder.Location, model: nn.Module, optimizer: Optimizer | None = None
+) -> Any:
+    """Restores the model, the optimizer and the random generators in place, and returns `extra`.
+
+    The whole checkpoint is verified first. If it is damaged, or belongs to another model or
+    optimizer, nothing changes.
+    """
+    optimizers.check_arguments(model, optimizer)
+    with reading(path) as reader, torch.inference_mode(False), torch.no_grad():
+        with _refusing(str(reader.path)):
+            plan = _Plan(reader.manifest, model, optimizer)
+        targets = plan.targets
+        everything, again = reader.all_chunks(), reader.chunks_of(targets.live)
+        with contextlib.ExitStack() as overwriting:
+            with reader.working("Loading", everything + again) as crew:
+                reader.read(everything, targets.fresh, crew)
+                with _refusing(str(reader.path)):
+                    values = plan.decode()
+                if isinstance(optimizer, Adam):
+                    optimizer._expect_new_weights()
+                overwriting.enter_context(targets.overwriting())
+                reader.read(again, targets.live, crew)
+            plan.install(values)
+    return values["extra"]
+
+
+@contextlib.contextmanager
+def _refusing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Mismatch as mismatch:
+        raise ConfigError(
+            f"The checkpoint {path!r} does not match: {mismatch}. Nothing was loaded."
+        ) from None
+    except SwapError:
+        raise
+    except MALFORMED as error:
+        raise CorruptionError(f"{NAME} in {path!r} is malformed: {error!r:.200}.") from error
+
+
+class _Plan:
+    """Pairs a checkpoint's contents with a model and an optimizer, and changes neither."""
+
+    def __init__(self, manifest: Manifest, model: nn.Module, optimizer: Optimizer | None) -> None:
+        self.targets = Targets(manifest.tensors)
+        self._manifest = manifest
+        self._model = model
+        self._optimizer = optimizer
+        self._state = model.state_dict(keep_vars=True)
+        self._positions: list[list[int]] = []
+        self._trees = {"random": manifest.random[0], "extra": manifest.extra}
+        self._trees["model"] = _as_tree(self._pair_model())
+        if optimizer is not None:
+            if manifest.optimizer is None:
+                raise Mismatch("it holds no optimizer state. To load weights alone, pass none")
+            self._pair_optimizer(optimizer, manifest.optimizer)
+            self._pair_gradients(manifest.gradients)
+        for name, tree in self._trees.items():
+            decode(tree, (name,), lambda key, _: self.targets.ordinary(key), filled=False)
+
+    def decode(self) -> dict[str, Any]:
+        trees = self._trees.items()
+        values = {
+            name: decode(tree, (name,), self.targets.get, filled=True) for name, tree in trees
+        }
+        randomness.check(values["random"])
+        return values
+
+    def install(self, values: dict[str, Any]) -> None:
+        if values["model"]:
+            self._state.update(values["model"])
+            self._model.load_state_dict(self._state)
+        if self._optimizer is not None and self._manifest.optimizer:
+            optimizers.reorder(values["optimizer"], self._positions)
+            optimizers.install(self._optimizer, values["optimizer"], self._manifest.optimizer)
+        if "gradients" in values:
+            for name, parameter in self._model.named_parameters():
+                parameter.grad = values["gradients"].get(name)
+        randomness.restore(values["random"])
+
+    def _pair_model(self) -> dict[str, Tree]:
+        """Returns what only the model's own `load_state_dict` can take, such as extra state."""
+        saved, state, model = self._manifest.model, self._state, self._model
+        for owner, has, lacks in (("model", state, saved), ("checkpoint", saved, state)):
+            if names := [name for name in has if name not in lacks]:
+                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+                raise Mismatch(f"only the {owner} has {', '.join(names[:3])}{more}")
+        own = set()
+        for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+            if tensor.layout == torch.strided:
+                if name in state:
+                    require_plain_values(tensor, name)
+                own.add(identity_of(tensor))
+        others = {}
+        for name, value in state.items():
+            dense = isinstance(value, Tensor) and value.layout == torch.strided
+            key = tensor_key(saved[name])
+            if not (dense and identity_of(value) in own):
+                if dense and key and not name.endswith("_extra_state"):
+                    self.targets.require_like(key, value, name)
+                others[name] = saved[name]
+            elif key is None:
+                raise Mismatch(f"{name} was not saved as a dense tensor")
+            else:
+                self.targets.overwrite(key, value, name)
+        return others
+
+    def _pair_optimizer(self, optimizer: Optimizer, record: OptimizerRecord) -> None:
+        try:
+            self._positions = optimizers.pair_up(record, self._model, optimizer)
+        except ValueError as problem:
+            raise Mismatch(problem) from None
+        names = itertools.chain(*optimizers.names_by_group(self._model, optimizer))
+        named = zip(optimizers.parameters_of(optimizer), names, strict=True)
+        outside = [parameter for parameter, name in named if name is None]
+        for key, parameter in zip(record.outside, outside, strict=True):
+            self.targets.overwrite(key, parameter, "a parameter from outside the model")
+
+        wanted: list[tuple[str, Path]] = []
+
+        def note(key: str, path: Path) -> Tensor:
+            if len(path) == 4 and path[1] == "state":
+                wanted.append((key, path))
+                return torch.empty(0)
+            return self.targets.ordinary(key)
+
+        outline = decode(record.state_dict, ("optimizer",), note, filled=False)
+        optimizers.reorder(outline, self._positions)
+        parameters = optimizers.by_index(outline, optimizer)
+        for key, (_, _, index, role) in wanted:
+            if index in parameters:
+                present = optimizer.state.get(parameters[index], {}).get(role)
+                self.targets.state_of(parameters[index], key, str(role), present)
+        self._trees["optimizer"] = record.state_dict
+
+    def _pair_gradients(self, gradients: dict[str, Tree] | None) -> None:
+        if gradients is None:
+            return
+        parameters = dict(self._model.named_parameters())
+        for name, tree in gradients.items():
+            if key := tensor_key(tree):
+                self.targets.require_like(key, parameters[name], f"the gradient of {name}")
+                self.targets.state_of(parameters[name], key, "gradients", parameters[name].grad)
+        self._trees["gradients"] = _as_tree(gradients)
+
+
+def _as_tree(trees: dict[str, Tree]) -> Tree:
+    return {"dict": [list(pair) for pair in trees.items()]}

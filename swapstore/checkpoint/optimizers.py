@@ -1,0 +1,100 @@
+"""What saving and loading need to know about an optimizer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from swapstore.checkpoint.manifest import OptimizerRecord
+from swapstore.errors import ConfigError
+from swapstore.optim import Adam
+from swapstore.optim.state import Donated
+
+
+def check_arguments(model: object, optimizer: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(optimizer, Optimizer | None):
+        raise ConfigError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
+
+
+def kind_of(optimizer: Optimizer) -> str:
+    """Optimizers of one kind read each other's state, as our AdamW and torch's do."""
+    for cls in type(optimizer).__mro__:
+        if cls is not Optimizer and cls.__module__.startswith("torch.optim."):
+            return cls.__name__
+    return type(optimizer).__name__
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def names_by_group(model: nn.Module, optimizer: Optimizer) -> list[list[str | None]]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+
+
+def pair_up(record: OptimizerRecord, model: nn.Module, optimizer: Optimizer) -> list[list[int]]:
+    """For each parameter of each group, its position in the saved group. Raises ValueError."""
+    if record.kind != kind_of(optimizer):
+        raise ValueError(f"it holds the state of {record.kind}, not of {kind_of(optimizer)}")
+    groups = names_by_group(model, optimizer)
+    if len(groups) != len(record.parameters):
+        raise ValueError(f"it has {len(record.parameters)} parameter groups, not {len(groups)}")
+    positions = []
+    for number, (ours, saved) in enumerate(zip(groups, record.parameters, strict=True)):
+        places: dict[str | None, list[int]] = {}
+        for position, name in reversed(list(enumerate(saved))):
+            places.setdefault(name, []).append(position)
+        positions.append([places[name].pop() if places.get(name) else -1 for name in ours])
+        strays = [name for name, found in zip(ours, positions[-1], strict=True) if found < 0]
+        for name in strays + [name for name, left in places.items() if left]:
+            owner = "optimizer" if strays else "checkpoint"
+            what = name or "a parameter from outside the model"
+            raise ValueError(f"only the {owner} has {what} in parameter group {number}")
+    return positions
+
+
+def reorder(state_dict: dict[str, Any], positions: list[list[int]]) -> None:
+    """torch pairs saved state with parameters by their order alone."""
+    for group, order in zip(state_dict.get("param_groups", ()), positions, strict=False):
+        for key in {"params", "param_names"} & group.keys():
+            group[key] = [group[key][position] for position in order]
+
+
+def by_index(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[Any, Tensor]:
+    indices = (index for group in state_dict.get("param_groups", ()) for index in group["params"])
+    return dict(zip(indices, parameters_of(optimizer), strict=False))
+
+
+def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerRecord) -> None:
+    """Hands over the state's tensors themselves, unrounded and without a copy."""
+    states = state_dict.get("state", {})
+    if isinstance(optimizer, Adam):
+        optimizer.load_state_dict(state_dict | {"state": {i: Donated(states[i]) for i in states}})
+        optimizer.skipped_steps = record.skipped_steps
+        return
+    # torch's Adam cannot use our fp32 moments with 16-bit weights, so there its cast has to stay.
+    ours = any({"master", "master_remainder"} & set(s) for s in states.values() if type(s) is dict)
+    optimizer.load_state_dict(state_dict)
+    for index, parameter in by_index(state_dict, optimizer).items():
+        if index in states and not (ours and isinstance(optimizer, torch.optim.Adam)):
+            _undo_casts(optimizer.state.get(parameter), states[index])
+
+
+def _undo_casts(loaded: Any, saved: Any) -> None:
+    """torch casts all state to its parameter's dtype as it loads it, and mangles strings."""
+    if not (isinstance(loaded, dict) and isinstance(saved, dict)):
+        return
+    for key in loaded.keys() & saved.keys():
+        value, original = loaded[key], saved[key]
+        if isinstance(value, Tensor) and isinstance(original, Tensor):
+            if value.dtype != original.dtype and key != "step":
+                loaded[key] = original.to(value.device)
+        elif isinstance(original, str):
+            loaded[key] = original
+        else:
+            _undo_casts(value, original)

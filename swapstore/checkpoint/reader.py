@@ -1,0 +1,140 @@
+"""Reads a checkpoint's data files, checking every chunk before any of it is used."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from swapstore.aio.files import bypass_page_cache
+from swapstore.checkpoint import folder, planes
+from swapstore.checkpoint.crew import Crew, working
+from swapstore.checkpoint.manifest import ALIGNMENT, Manifest, checksum
+from swapstore.checkpoint.spans import Span, Spans
+from swapstore.errors import CorruptionError, StorageError
+from swapstore.sizes import round_up
+
+Chunk = tuple[str, int]  # a file's name, and an index
+
+
+class Reader:
+    def __init__(self, path: Path, manifest: Manifest, files: dict[str, int]) -> None:
+        self.path = path
+        self.manifest = manifest
+        self._files = files
+        self._frame_offsets = {}
+        for name, file in manifest.files.items():
+            if file.frames is None:
+                bypass_page_cache(files[name])
+            else:
+                lengths = (length for length, _ in file.frames)
+                self._frame_offsets[name] = list(itertools.accumulate(lengths, initial=0))
+
+    def working(
+        self, verb: str, chunks: Sequence[Chunk]
+    ) -> contextlib.AbstractContextManager[Crew]:
+        total = sum(map(self._length_of, chunks))
+        label = f"{verb} {self.path.name}"
+        return working(label, total, self.manifest.chunk_bytes, bool(self._frame_offsets))
+
+    def all_chunks(self) -> list[Chunk]:
+        files = self.manifest.files
+        return [(name, index) for name in files for index in range(len(files[name].checksums))]
+
+    def chunks_of(self, keys: Mapping[str, object]) -> list[Chunk]:
+        size, chunks = self.manifest.chunk_bytes, set()
+        for stored in map(self.manifest.tensors.__getitem__, keys):
+            for part in stored.parts:
+                if nbytes := stored.bytes_in(part):
+                    indices = range(part.offset // size, -(-(part.offset + nbytes) // size))
+                    chunks |= {(part.file, index) for index in indices}
+        return sorted(chunks)
+
+    def read(
+        self, chunks: Sequence[Chunk], targets: Mapping[str, Sequence[Tensor]], crew: Crew
+    ) -> None:
+        """Checks the chunks, and copies each key's bytes in them to its targets."""
+        # One key has several targets where weights that were tied no longer are.
+        layers = max(map(len, targets.values()), default=1)
+        spans = [self._spans(targets, layer) for layer in range(layers)]
+
+        def read(chunk: Chunk, buffer: Tensor) -> None:
+            name, first = chunk[0], chunk[1] * self.manifest.chunk_bytes
+            length = self._length_of(chunk)
+            try:
+                self._fetch(chunk, buffer, length)
+            except ValueError as problem:
+                names = [span.name for span in spans[0][name].within(first, first + length)]
+                more = f" or {len(names) - 3} more" if len(names) > 3 else ""
+                raise CorruptionError(
+                    f"{str(self.path / name)!r} is damaged in chunk {chunk[1]}, which holds "
+                    f"{', '.join(names[:3]) or 'the header'}{more}: {problem}. "
+                    "Copy it again, or use an earlier checkpoint."
+                ) from None
+            except OSError as error:
+                raise StorageError(f"Cannot read {str(self.path / name)!r}: {error}.") from error
+            for layer in spans:
+                layer[name].transfer(first, buffer[:length], loading=True)
+            crew.advance(length)
+
+        for _ in crew.map(read, chunks):
+            pass
+
+    def _length_of(self, chunk: Chunk) -> int:
+        size = self.manifest.chunk_bytes
+        return min(size, self.manifest.files[chunk[0]].size - chunk[1] * size)
+
+    def _spans(self, targets: Mapping[str, Sequence[Tensor]], layer: int) -> dict[str, Spans]:
+        found: dict[str, list[Span]] = {name: [] for name in self.manifest.files}
+        for key, stored in self.manifest.tensors.items():
+            tensor = next(iter(targets.get(key, ())[layer:]), None)
+            for part in stored.parts:
+                whole = tensor is None or len(stored.parts) == 1
+                rows = tensor if whole else tensor.data[slice(*part.rows)]  # type: ignore[union-attr]
+                name = key.partition("/")[2]
+                found[part.file].append(Span(part.offset, stored.bytes_in(part), name, rows))
+        return {name: Spans(spans) for name, spans in found.items()}
+
+    def _fetch(self, chunk: Chunk, buffer: Tensor, length: int) -> None:
+        """Raises ValueError if it is damaged."""
+        name, index = chunk
+        fd, file, memory = self._files[name], self.manifest.files[name], buffer.numpy()
+        stored: Any = memory[:length].data
+        if file.frames is None:
+            done, first = 0, index * self.manifest.chunk_bytes
+            while done < length:
+                count = os.preadv(
+                    fd, [memory[done : round_up(length, ALIGNMENT)].data], first + done
+                )
+                done += count
+                if done < length and (not count or done % 512):
+                    raise ValueError("the file has been truncated")
+        else:
+            stored = os.pread(fd, file.frames[index][0], self._frame_offsets[name][index])
+        if checksum(stored) != file.checksums[index]:
+            raise ValueError("its checksum does not match")
+        if file.frames is not None:
+            planes.unpack(stored, file.frames[index][1], memory[:length])
+
+
+@contextlib.contextmanager
+def reading(location: folder.Location) -> Iterator[Reader]:
+    path = folder.resolve(location)
+    with contextlib.ExitStack() as stack:
+        try:
+            manifest, files = stack.enter_context(folder.opened(path))
+        except OSError as error:
+            raise StorageError(f"Cannot open the checkpoint {str(path)!r}: {error}.") from error
+        yield Reader(path, manifest, files)
+
+
+def verify(location: folder.Location) -> Manifest:
+    """Reads all of a checkpoint, and raises if any of it is damaged."""
+    with reading(location) as reader:
+        chunks = reader.all_chunks()
+        with reader.working("Verifying", chunks) as crew:
+            reader.read(chunks, {}, crew)
+        return reader.manifest

@@ -1,0 +1,125 @@
+"""Where each of a checkpoint's tensors is to go.
+
+A *fresh* target is nobody's yet, so it can be filled while the checkpoint is still being verified.
+A *live* one belongs to the model or the optimizer, and is overwritten only afterwards.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from swapstore.checkpoint.manifest import Stored
+from swapstore.checkpoint.spans import identity_of, memory_of, require_plain_values
+from swapstore.errors import BudgetError, StorageError
+from swapstore.optim.state import new_state
+from swapstore.paging import internals, is_paged
+from swapstore.paging.tensor import alias_like, covers_backing
+from swapstore.sizes import format_size
+from swapstore.store.budget import available_memory
+
+
+class Mismatch(Exception):
+    """The checkpoint is sound, but belongs to another model or optimizer."""
+
+
+class Targets:
+    def __init__(self, stored: dict[str, Stored]) -> None:
+        self.fresh: dict[str, list[Tensor]] = {}
+        self.live: dict[str, list[Tensor]] = {}
+        self._stored = stored
+        self._keys: dict[object, tuple[str, str]] = {}
+        self._memories: set[object] = set()
+        self._spare_memory = available_memory()
+
+    def overwrite(self, key: str, tensor: Tensor, name: str) -> None:
+        require_plain_values(tensor, name)
+        self.require_like(key, tensor, name)
+        identity = identity_of(tensor)
+        if identity not in self._keys:
+            self._keys[identity] = key, name
+            self._memories.add(memory_of(tensor))
+            self.live.setdefault(key, []).append(tensor)
+        elif self._keys[identity][0] != key:
+            raise Mismatch(f"{name} is tied to {self._keys[identity][1]}, but was saved apart")
+
+    def require_like(self, key: str, tensor: Tensor, name: str) -> None:
+        if not self._fits(key, tensor):
+            stored = self._stored[key]
+            raise Mismatch(
+                f"{name} is {tensor.dtype} {tuple(tensor.shape)}, and was saved as "
+                f"{stored.torch_dtype} {tuple(stored.shape)}"
+            )
+
+    def ordinary(self, key: str) -> Tensor:
+        if key not in self.fresh and key not in self.live:
+            stored = self._stored[key]
+            self._take_memory(key)
+            self.fresh[key] = [torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu")]
+        return self.get(key)
+
+    def state_of(self, parameter: Tensor, key: str, role: str, present: object) -> Tensor:
+        """Kept where the parameter is. The `present` tensor is used again if it can be."""
+        stored = self._stored[key]
+        if key in self.fresh or key in self.live or not stored.shape:
+            return self.ordinary(key)
+        if isinstance(present, Tensor) and self._can_reuse(key, present, parameter):
+            self.overwrite(key, present, role)
+            return present
+        if not is_paged(parameter):
+            self._take_memory(key)
+        if stored.shape == list(parameter.shape):
+            tensor = new_state(parameter, role, stored.torch_dtype)
+        elif is_paged(parameter):
+            layout = torch.empty(stored.shape, dtype=stored.torch_dtype, device="meta")
+            tensor = alias_like(parameter._backing.derive(layout.nbytes, "state of", role), layout)
+        else:
+            tensor = torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu")
+        self.fresh[key] = [tensor]
+        return tensor
+
+    def get(self, key: str, path: object = None) -> Tensor:
+        return (self.fresh.get(key) or self.live[key])[0]
+
+    @contextlib.contextmanager
+    def overwriting(self) -> Iterator[None]:
+        """If this fails halfway, paged targets refuse all use: they are neither old nor new."""
+        tensors = [tensor for tensors in self.live.values() for tensor in tensors]
+        backings = {tensor._backing for tensor in tensors if is_paged(tensor)}
+        try:
+            for tensor in tensors:
+                if is_paged(tensor) and covers_backing(tensor) and tensor._backing.loan is None:
+                    tensor._backing.clear()  # so the old bytes, which may be lost, are never read
+            for backing in backings:
+                backing.before_reading()
+                backing.before_writing()
+            torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])
+            yield
+        except BaseException as error:
+            advice = "The model is partly loaded. Load a checkpoint again before you use it."
+            error.add_note(advice)
+            for backing in backings:
+                with contextlib.suppress(StorageError):
+                    backing.blocks.spoil(backing.block, StorageError(advice))
+            raise
+
+    def _fits(self, key: str, tensor: Tensor) -> bool:
+        stored = self._stored[key]
+        return stored.shape == list(tensor.shape) and stored.torch_dtype == tensor.dtype
+
+    def _can_reuse(self, key: str, present: Tensor, parameter: Tensor) -> bool:
+        if present.layout != torch.strided or is_paged(present) != is_paged(parameter):
+            return False
+        alone = memory_of(present) not in self._memories and internals.is_dense(present)
+        return alone and self._fits(key, present)
+
+    def _take_memory(self, key: str) -> None:
+        nbytes = self._stored[key].nbytes
+        if nbytes > self._spare_memory:
+            raise BudgetError(
+                f"The checkpoint's {key} needs {format_size(nbytes)} of RAM, and only "
+                f"{format_size(self._spare_memory)} is left. If it is optimizer state, page the "
+                "model before you load the checkpoint."
+            )
+        self._spare_memory -= nbytes

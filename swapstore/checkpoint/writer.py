@@ -1,0 +1,141 @@
+"""Writes one of a checkpoint's data files, a chunk at a time."""
+
+import errno
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from swapstore.aio.files import bypass_page_cache
+from swapstore.checkpoint import planes
+from swapstore.checkpoint.crew import Crew
+from swapstore.checkpoint.manifest import ALIGNMENT, DataFile, Part, Stored, checksum, name_of_dtype
+from swapstore.checkpoint.spans import Span, Spans, identity_of, require_plain_values
+from swapstore.checkpoint.values import Path, describe
+from swapstore.paging import is_paged, tensorfile
+from swapstore.sizes import MIB, round_up
+
+CHUNK_BYTES = 4 * MIB
+
+_WIDEST = 16  # a header of a multiple of this keeps every element inside one chunk
+
+
+class Section:
+    """Collects the tensors that go into one file."""
+
+    def __init__(self, name: str, name_for: Callable[[Path], str]) -> None:
+        self.name = name
+        self.tensors: dict[str, Tensor] = {}
+        self.aliases: dict[str, str] = {}
+        self._name_for = name_for
+        self._names: dict[object, str] = {}
+
+    def keep(self, tensor: Tensor, path: Path) -> str:
+        require_plain_values(tensor, describe(path))
+        name = self._name_for(path).encode(errors="replace").decode()
+        while name in self.tensors or name == "__metadata__":
+            name += "'"
+        kept = self._names.setdefault(identity_of(tensor), name)
+        if kept == name:
+            self.tensors[name] = tensor
+        else:
+            self.aliases[name] = kept
+        return f"{self.name}/{kept}"
+
+
+class FileWriter:
+    def __init__(self, section: Section, compress: bool) -> None:
+        self.name = f"{section.name}.safetensors{'.zplanes' * compress}"
+        self._compress = compress
+        tensors = dict(sorted(section.tensors.items(), key=lambda item: -item[1].itemsize))
+        described = {name: _as_safetensors_sees(tensor) for name, tensor in tensors.items()}
+        header = tensorfile.header(described, section.aliases | {"format": "pt"}, _WIDEST)
+        spans = [Span(0, len(header), "", torch.frombuffer(bytearray(header), dtype=torch.uint8))]
+        self.size = len(header)
+        self.index: dict[str, Stored] = {}
+        for name, tensor in tensors.items():
+            if is_paged(tensor):
+                tensor._backing.before_reading()  # here, and not on several threads at once
+            rows = [0, len(tensor) if tensor.dim() else 1]
+            self.index[f"{section.name}/{name}"] = Stored(
+                dtype=name_of_dtype(tensor.dtype),
+                shape=list(tensor.shape),
+                parts=[Part(file=self.name, offset=self.size, rows=rows)],
+            )
+            spans.append(Span(self.size, tensor.nbytes, name, tensor))
+            self.size += tensor.nbytes
+        self._spans = Spans(spans)
+
+    def reserve(self, fd: int) -> None:
+        """Finds a full disk before any work is done. It also lets direct writes overlap."""
+        if self._compress:
+            return
+        try:
+            os.posix_fallocate(fd, 0, round_up(self.size, ALIGNMENT))
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+
+    def write(self, fd: int, crew: Crew) -> DataFile:
+        record = self._write_packed(fd, crew) if self._compress else self._write_plain(fd, crew)
+        os.fsync(fd)
+        return record
+
+    def _gather(self, first: int, buffer: Tensor) -> Tensor:
+        chunk = buffer[: min(CHUNK_BYTES, self.size - first)]
+        self._spans.transfer(first, chunk, loading=False)
+        return chunk
+
+    def _write_plain(self, fd: int, crew: Crew) -> DataFile:
+        def write(first: int, buffer: Tensor) -> str:
+            chunk = self._gather(first, buffer)
+            digest = checksum(chunk.numpy().data)
+            _write_all(fd, buffer[: round_up(len(chunk), ALIGNMENT)].numpy().data, first)
+            crew.advance(len(chunk))
+            return digest
+
+        bypass_page_cache(fd)
+        checksums = list(crew.map(write, range(0, self.size, CHUNK_BYTES)))
+        os.ftruncate(fd, self.size)
+        return DataFile(size=self.size, checksums=checksums)
+
+    def _write_packed(self, fd: int, crew: Crew) -> DataFile:
+        def pack(first: int, buffer: Tensor) -> tuple[bytes, int, str]:
+            chunk = self._gather(first, buffer)
+            width = self._commonest_width(first, first + len(chunk))
+            frame = planes.pack(chunk.numpy(), width)
+            crew.advance(len(chunk))
+            return frame, width, checksum(frame)
+
+        checksums, frames, offset = [], [], 0
+        for frame, width, digest in crew.map(pack, range(0, self.size, CHUNK_BYTES)):
+            _write_all(fd, memoryview(frame), offset)
+            offset += len(frame)
+            checksums.append(digest)
+            frames.append([len(frame), width])
+        return DataFile(size=self.size, checksums=checksums, frames=frames)
+
+    def _commonest_width(self, first: int, end: int) -> int:
+        shares: dict[int, int] = {}
+        for offset, nbytes, _, tensor in self._spans.within(first, end):
+            assert tensor is not None
+            share = min(end, offset + nbytes) - max(first, offset)
+            shares[tensor.itemsize] = shares.get(tensor.itemsize, 0) + share
+        width = max(shares, key=shares.__getitem__)
+        while (end - first) % width:
+            width //= 2
+        return width
+
+
+def _as_safetensors_sees(tensor: Tensor) -> Tensor:
+    """A dtype that safetensors lacks shows there as bytes."""
+    if tensor.dtype in tensorfile.DTYPES.values():
+        return tensor
+    return torch.empty((*tensor.shape, tensor.itemsize), dtype=torch.uint8, device="meta")
+
+
+def _write_all(fd: int, data: memoryview, offset: int) -> None:
+    while data:
+        count = os.pwrite(fd, data, offset)
+        data, offset = data[count:], offset + count
