@@ -11,6 +11,7 @@ from swapstore.sizes import MIB, format_size, round_up
 _HUGE_PAGE = 2 * MIB
 _MAP_NORESERVE = 0x4000
 _MLOCK_ONFAULT = 1
+_PR_GET_THP_DISABLE = 42
 _libc = ctypes.CDLL(None)
 
 
@@ -33,7 +34,8 @@ class Arena:
         if not self._use_huge_pages(skipped):
             warn_once(
                 "Transparent huge pages are off, which can halve swap bandwidth. To turn them on: "
-                "echo madvise > /sys/kernel/mm/transparent_hugepage/enabled"
+                "echo madvise > /sys/kernel/mm/transparent_hugepage/enabled, "
+                "and start this process without PR_SET_THP_DISABLE."
             )
         self.locked = self._lock()
         if not self.locked:
@@ -45,6 +47,8 @@ class Arena:
         try:
             if length:
                 self._mapping.madvise(mmap.MADV_HUGEPAGE, start, length)
+            if _libc.prctl(_PR_GET_THP_DISABLE, *[ctypes.c_ulong(0)] * 4) == 1:
+                return False
             with open("/sys/kernel/mm/transparent_hugepage/enabled") as setting:
                 return "[never]" not in setting.read()
         except OSError:
@@ -59,6 +63,8 @@ class Arena:
         _libc.munlock(ctypes.c_void_p(self.address), ctypes.c_size_t(self.size))
         with contextlib.suppress(OSError):
             self._mapping.madvise(mmap.MADV_DONTNEED)
+        # A later child may collect this object, and must not unmap what has filled the gap.
+        self._mapping.madvise(mmap.MADV_DOFORK)
 
     def abandon(self) -> None:
         """For a forked child, where unmapping these addresses could hit a newer mapping."""

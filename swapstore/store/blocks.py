@@ -88,11 +88,12 @@ class Segment:
             # A copy: others keep this error too, and its traceback would keep tensors alive.
             raise type(failure)(*failure.args)
 
-    def describe(self) -> str:
-        """Names the tensors here."""
+    def describe(self, at: int = 0) -> str:
+        """Names the tensors here, starting with the one at byte `at`."""
         if self.slab is None:
             return self.name
-        names = [piece.owner.name for piece in self.slab if piece.owner][::-1]
+        blocks = [piece.owner for piece in self.slab if piece.owner][::-1]
+        names = [b.name for b in sorted(blocks, key=lambda b: b.offset + b.nbytes <= at)]
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         return ", ".join(names[:3]) + more
 

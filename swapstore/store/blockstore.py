@@ -164,7 +164,9 @@ class BlockStore:
             self.demand.finish_all(list(dict.fromkeys(b.update for b in blocks if b.update)))
             for block in blocks:
                 block.raise_if_damaged()
-            if not self.drives.files:
+            if self.drives.files:
+                self._updater.reserve(updates)
+            else:
                 self.demand.unpin(self.demand.gather(list({block.segment for block in blocks})))
             forecast = self._forecast
             forecast.mark(key)

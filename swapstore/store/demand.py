@@ -100,22 +100,33 @@ class Demand:
     def finish(self, update: Update, keep_first: bool = False) -> None:
         """Waits for an update. With `keep_first`, tries to leave its first block in the pool."""
         if not (update.job or update.done):
-            pins = self.gather(self._updater.must_be_resident(update))
             try:
-                lead = update.blocks[0].segment
-                if keep_first and not (update.job or update.done or lead.job):
-                    with contextlib.suppress(DiskFullError):
-                        self._residency.place(lead, self._forecast.horizon)
-                while not (update.job or update.done or self._updater.can_start(update)):
-                    self._monitor.wait()
-                if not (update.job or update.done):
-                    self._updater.start(update, urgent=True)
-            finally:
-                self.unpin(pins)
+                self._start(update, keep_first)
+            except DiskFullError as disk_full:
+                # The results can stay in the pool, if what is there now has a place on disk.
+                homeless = [s for s in self._updater.homeless(update) if s.slab is None]
+                try:
+                    self._start(update, False, homeless)
+                except BudgetError:
+                    raise disk_full from None
         elif update.job:
             self._pipeline.hurry(update.job)
         while not update.done:
             self._monitor.wait()
+
+    def _start(self, update: Update, keep_first: bool, results: Sequence[Segment] = ()) -> None:
+        pins = self.gather([*self._updater.must_be_resident(update), *results], results)
+        try:
+            lead = update.blocks[0].segment
+            if keep_first and not (update.job or update.done or lead.job):
+                with contextlib.suppress(DiskFullError):
+                    self._residency.place(lead, self._forecast.horizon)
+            while not (update.job or update.done or self._updater.can_start(update)):
+                self._monitor.wait()
+            if not (update.job or update.done):
+                self._updater.start(update, urgent=True)
+        finally:
+            self.unpin(pins)
 
     def finish_all(self, updates: Sequence[Update]) -> None:
         for update in updates:

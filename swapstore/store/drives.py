@@ -27,6 +27,7 @@ class Drives:
         self._spaces: list[Ranges[Segment]] = [Ranges() for _ in files]
         self._truncated = [False] * len(files)
         self._turn = 0
+        self._refusal = ""  # why a file last could not grow
 
     @property
     def used_bytes(self) -> int:
@@ -53,7 +54,6 @@ class Drives:
         segment.places = None
 
     def _take(self, size: int, segment: Segment) -> tuple[int, Range[Segment]]:
-        cause = ""
         for _ in self.files:
             drive = self._turn = (self._turn + 1) % len(self.files)
             space, file = self._spaces[drive], self.files[drive]
@@ -64,17 +64,20 @@ class Drives:
                         self._truncated[drive] |= file.was_truncated()
                         file.grow(growth)
                 except OSError as error:
-                    cause = error.strerror or str(error)
+                    self._refusal = error.strerror or str(error)
                     continue
                 space.extend(growth)
                 if extent := space.take(size, segment):
                     return drive, extent
-        raise DiskFullError(self._describe_shortage(segment, cause, self.files))
+        raise self.shortage(segment.describe(), segment.size)
 
-    def _describe_shortage(self, segment: Segment, cause: str, files: Sequence[SwapFile]) -> str:
-        free = ", ".join(f"{format_size(f.free_bytes())} free in {str(f.folder)!r}" for f in files)
-        return (
-            f"Cannot swap out {segment.describe()}: {cause}. It needs {format_size(segment.size)}, "
+    def shortage(self, what: str, needed: int, cause: str = "") -> DiskFullError:
+        free = ", ".join(
+            f"{format_size(file.free_bytes() + space.free_bytes)} free in {str(file.folder)!r}"
+            for file, space in zip(self.files, self._spaces, strict=True)
+        )
+        return DiskFullError(
+            f"Cannot swap out {what}: {cause or self._refusal}. It needs {format_size(needed)}, "
             f"with {free} and {format_size(self.used_bytes)} swapped already. "
             "Free some space, add a drive to nvme_path, or raise host_memory."
         )
@@ -87,14 +90,16 @@ class Drives:
         truncated = self._truncated[failure.drive] or file.was_truncated()
         if failure.errno == errno.EBADMSG and not truncated:
             self.checksum_errors += 1
+            # A slab is one shard, so this is the damaged page's place in it.
+            at = failure.offset - segment.extents[0].offset if segment.extents else 0
             return CorruptionError(
-                f"Checksum mismatch in {segment.describe()}, at {where}: "
+                f"Checksum mismatch in {segment.describe(at)}, at {where}: "
                 f"the drive returned other bytes than were written. {advice}"
             )
         self.io_errors += 1
         cause = os.strerror(failure.errno)
         if failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return DiskFullError(self._describe_shortage(segment, cause, [file]))
+            return self.shortage(segment.describe(), segment.size, cause)
         if failure.errno in (errno.ENODATA, errno.EBADMSG):
             cause = "the file was truncated"
         verb = "write" if failure.writing else "read"

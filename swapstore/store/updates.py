@@ -15,7 +15,7 @@ from functools import partial
 
 from swapstore.aio import READ, SUM, WRITE, Failure, Job, Kernel, Operand, Pipeline
 from swapstore.store.blocks import Block, Fate, Segment
-from swapstore.store.drives import Drives
+from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.residency import Residency
 
 
@@ -68,6 +68,37 @@ class Updater:
         self._drives = drives
         self._spare_room = spare_room
         self._seal_fate = seal_fate
+
+    def reserve(self, updates: Iterable[Update]) -> None:
+        """Takes disk space for the results that the pool has no room for, or else raises with
+        none taken. An update that waits for space would keep its weight from being read."""
+        residency, drives = self._residency, self._drives
+        room, overflow = residency.pool.free_bytes, []
+        for segment in dict.fromkeys(s for update in updates for s in self.homeless(update)):
+            if segment.size <= room:
+                room -= segment.size
+            else:
+                overflow.append(segment)
+        try:
+            for segment in overflow:
+                drives.reserve(segment)
+        except DiskFullError:
+            # The rest may yet displace what the drives have room for, but for some room to work in.
+            room += sum(s.size for s in residency.evictor.residents if s.places is not None)
+            left = sum(segment.size for segment in overflow if segment.places is None)
+            if left > room - residency.pool.size // 4:
+                for segment in overflow:
+                    drives.release(segment)
+                needed = sum(segment.size for segment in overflow)
+                raise drives.shortage("the state that this step adds", needed) from None
+
+    def homeless(self, update: Update) -> list[Segment]:
+        """The results that have a place neither in the pool nor on the drives."""
+        return [
+            block.segment
+            for block, written in zip(update.blocks, update.written, strict=True)
+            if written and block.segment.places is None and not block.segment.region
+        ]
 
     def add(self, update: Update) -> None:
         for block in update.blocks:
