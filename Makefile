@@ -1,10 +1,12 @@
 # Each target sets up what it needs: system packages, a virtual environment and the C extensions.
 #
-#   make demo    fine-tune a model in a small pool; ARGS=--help lists the options
-#   make test    run the tests; ARGS goes to pytest
-#   make bench   measure beside the peers, and rewrite docs/performance.md; ARGS=--help
-#   make lint    check style, types, layers and the C
-#   make clean   remove what was built, but keep the virtual environment
+#   make demo      fine-tune a model in a small pool; ARGS=--help lists the options
+#   make test      run the tests; ARGS goes to pytest
+#   make sanitize  run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
+#   make soak      train on a faulty simulated disk for ten minutes; ARGS=--help
+#   make bench     measure beside the peers, and rewrite docs/performance.md; ARGS=--help
+#   make lint      check style, types, layers and the C
+#   make clean     remove what was built, but keep the virtual environment
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -17,7 +19,7 @@ SOURCES += $(sort $(dir $(wildcard native/*/*.c)))
 EXTENSIONS := $(wildcard swapstore/aio/_native*.so swapstore/kernels/_native*.so)
 IF_UNBUILT := $(if $(word 2,$(EXTENSIONS)),,unbuilt)
 
-.PHONY: demo test bench lint clean system unbuilt
+.PHONY: demo test sanitize soak bench lint clean system unbuilt
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-hf
@@ -25,6 +27,13 @@ demo: $(VENV)/.installed-hf
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+sanitize: $(VENV)/.installed-dev
+	@sh scripts/system-packages.sh $(BIN)/python sanitize
+	$(BIN)/python scripts/sanitize.py $(ARGS)
+
+soak: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m faults.soak $(ARGS)
 
 # DeepSpeed compiles its operators on first use, with the environment's ninja and libaio's headers.
 bench: $(VENV)/.installed-bench

@@ -4,7 +4,7 @@
 set -eu
 
 python=${1:-python3}
-purpose=${2:-} # "bench" adds what the benchmarks' peers need
+purpose=${2:-} # "bench" adds what the benchmarks' peers need, "sanitize" the sanitizers
 
 has() { command -v "$1" >/dev/null 2>&1; }
 python_can() { "$python" -c "$1" >/dev/null 2>&1; }
@@ -39,6 +39,13 @@ missing_packages() {
         has fio || printf ' fio'
         has c++ || printf ' g++'
         [ -e /usr/include/libaio.h ] || printf ' libaio-dev'
+    fi
+    if [ "$purpose" = sanitize ] && has "${CC:-cc}"; then
+        # A compiler that lacks a library prints its bare name.
+        if ! [ -e "$("${CC:-cc}" -print-file-name=libasan.so)" ] ||
+            ! [ -e "$("${CC:-cc}" -print-file-name=libubsan.so)" ]; then
+            printf ' libgcc-%s-dev' "$("${CC:-cc}" -dumpversion | cut -d. -f1)"
+        fi
     fi
 }
 

@@ -17,6 +17,7 @@ class FakeDisk(ctypes.Structure):
         for name in (
             *("seed", "shorten", "interrupt", "refuse", "delay", "fail_reads", "fail_writes"),
             *("corrupt", "error", "setup_error", "held", "injected"),
+            *("lose_writes", "corrupt_writes", "misplace", "rarity", "harmed"),
         )
     )
 
@@ -35,6 +36,7 @@ class FakeDisk(ctypes.Structure):
 def compile_library(source, folder):
     library = folder / f"{source.stem}.so"
     flags = ["-O2", "-shared", "-fPIC", "-pthread", "-Wall", "-Wextra", "-Werror"]
+    flags += os.environ.get("SWAPSTORE_TEST_CFLAGS", "").split()
     subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
     return library
 

@@ -12,6 +12,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -23,6 +24,10 @@ volatile struct {
     uint64_t setup_error; /* the errno of io_setup */
     uint64_t held;        /* while set, libaio completes nothing */
     uint64_t injected;    /* counts faults */
+    uint64_t lose_writes, corrupt_writes; /* reported as done */
+    uint64_t misplace;                    /* a transfer goes to another offset of the file */
+    uint64_t rarity; /* divides the chances of failures and of damage, for long runs */
+    uint64_t harmed; /* counts those */
 } fake_disk;
 
 struct context {
@@ -45,14 +50,40 @@ static bool happens(uint64_t percent) {
     return fault;
 }
 
+static bool harms(uint64_t percent) {
+    uint64_t rarity = fake_disk.rarity;
+    bool fault = percent && (!rarity || !random_below(rarity)) && happens(percent);
+    __atomic_add_fetch(&fake_disk.harmed, fault, __ATOMIC_RELAXED);
+    return fault;
+}
+
+static off_t somewhere_in(int fd, size_t length) {
+    struct stat status;
+    if (fstat(fd, &status) || (size_t)status.st_size < length)
+        return 0;
+    return (off_t)random_below(((size_t)status.st_size - length) / 4096 + 1) * 4096;
+}
+
+static void flip_stored_bit(int fd, off_t offset) {
+    _Alignas(4096) char block[4096];
+    if (syscall(SYS_pread64, fd, block, sizeof block, offset) != sizeof block)
+        return;
+    block[random_below(sizeof block)] ^= (char)(1 << random_below(8));
+    syscall(SYS_pwrite64, fd, block, sizeof block, offset);
+}
+
 /* Returns a count or a negative errno. */
 static int64_t transfer(bool write, int fd, char *buffer, size_t length, off_t offset) {
     if (happens(fake_disk.delay))
         usleep((useconds_t)random_below(500));
     if (happens(fake_disk.interrupt))
         return random_below(2) ? -EINTR : -EAGAIN;
-    if (happens(write ? fake_disk.fail_writes : fake_disk.fail_reads))
+    if (harms(write ? fake_disk.fail_writes : fake_disk.fail_reads))
         return -(int64_t)fake_disk.error;
+    if (write && harms(fake_disk.lose_writes))
+        return (int64_t)length;
+    if (harms(fake_disk.misplace))
+        offset = somewhere_in(fd, length);
     size_t reported = happens(fake_disk.shorten) ? 1 + random_below(length + 4096) : length;
     reported = reported < length ? reported : length;
     /* The real file takes whole blocks only. */
@@ -60,7 +91,9 @@ static int64_t transfer(bool write, int fd, char *buffer, size_t length, off_t o
                             (reported + 4095) / 4096 * 4096, offset);
     if (moved < 0)
         return -errno;
-    if (!write && moved && happens(fake_disk.corrupt))
+    if (write && moved && harms(fake_disk.corrupt_writes))
+        flip_stored_bit(fd, offset + (off_t)random_below((uint64_t)moved) / 4096 * 4096);
+    if (!write && moved && harms(fake_disk.corrupt))
         buffer[random_below((uint64_t)moved)] ^= (char)(1 << random_below(8));
     return (size_t)moved < reported ? moved : (int64_t)reported;
 }

@@ -1,7 +1,6 @@
 """Run by `test_faults.py`, in a process that has the fake disk preloaded."""
 
 import errno
-import os
 import sys
 
 from aio.disks import FakeDisk
@@ -51,12 +50,16 @@ FATAL = {
 }
 
 if __name__ == "__main__":
-    folder, backend, name = sys.argv[1:]
-    pipeline.LIBAIO_NAMES = [os.environ["LD_PRELOAD"]]
-    disk = FakeDisk.load(os.environ["LD_PRELOAD"])
-    with Rig(folder, backend) as rig:
-        if name in SURVIVABLE:
-            survives(rig, disk, **SURVIVABLE[name])
-        else:
-            flags, expected, faults = FATAL[name]
-            fails(rig, disk, flags, expected, **faults)
+    folder, library, backend = sys.argv[1:]
+    pipeline.LIBAIO_NAMES = [library]
+    disk = FakeDisk.load(library)
+    for name in [*SURVIVABLE, *FATAL]:
+        print(name, file=sys.stderr)
+        disk.behave()
+        with Rig(folder, backend) as rig:
+            if name in SURVIVABLE:
+                survives(rig, disk, **SURVIVABLE[name])
+            else:
+                flags, expected, faults = FATAL[name]
+                fails(rig, disk, flags, expected, **faults)
+        print(name)

@@ -9,15 +9,18 @@ import pytest
 from aio.fault_scenarios import FATAL, SURVIVABLE
 
 
-@pytest.mark.parametrize("name", [*SURVIVABLE, *FATAL])
 @pytest.mark.parametrize("back_end", ["libaio", "threads"])
-def test_fault(tmp_path, fake_library, back_end, name):
+def test_faults(tmp_path, fake_library, back_end):
+    # A sanitizer's runtime has to come first, and passes the calls on.
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {fake_library}"
+    path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), "."])
     result = subprocess.run(
-        [sys.executable, "-m", "aio.fault_scenarios", tmp_path, back_end, name],
+        [sys.executable, "-m", "aio.fault_scenarios", tmp_path, fake_library, back_end],
         cwd=Path(__file__).parents[1],
-        env={**os.environ, "LD_PRELOAD": str(fake_library)},
+        env={**os.environ, "LD_PRELOAD": preload, "PYTHONPATH": path},
         capture_output=True,
         text=True,
         timeout=60,
     )
     assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines() == [*SURVIVABLE, *FATAL]

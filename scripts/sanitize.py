@@ -1,0 +1,70 @@
+"""Runs the native tests under AddressSanitizer and UBSan. Arguments go to pytest.
+
+The instrumented extensions are built into a copy of the package, under build/sanitize.
+"""
+
+import os
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+COPY = ROOT / "build/sanitize"
+COMPILER = shlex.split(os.environ.get("CC", "cc"))
+SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
+EXTENSIONS = {"aio": "aio", "adam": "kernels"}  # folder of native/: package
+TESTS = ["tests/aio", "tests/optim/test_kernel.py", "tests/store/test_blocks.py"]
+
+
+def build() -> None:
+    shutil.rmtree(COPY, ignore_errors=True)
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree("swapstore", COPY / "swapstore", ignore=ignored)
+    described = runpy.run_path("native/build.py")
+    flags = [*described["FLAGS"], "-O1", "-g", *SANITIZE, "-shared", "-fPIC", "-pthread"]
+    compilers = []
+    for name, package in EXTENSIONS.items():
+        glue, folder = COPY / f"{name}.c", Path("native", name)
+        described[name].emit_c_code(str(glue))
+        command = [*COMPILER, *flags, f"-I{folder}", f"-I{sysconfig.get_path('include')}", glue]
+        target = COPY / "swapstore" / package / "_native.abi3.so"
+        compilers.append(
+            subprocess.Popen([*command, *folder.glob("*.c"), "-o", target, "-ldl", "-lm"])
+        )
+    if any(statuses := [compiler.wait() for compiler in compilers]):
+        sys.exit(f"The instrumented build failed with {statuses}. It needs GCC and its libasan.")
+
+
+def library(name: str) -> str:
+    return subprocess.check_output([*COMPILER, f"-print-file-name={name}"], text=True).strip()
+
+
+def main() -> int:
+    os.chdir(ROOT)
+    build()
+    environment = os.environ | {
+        # Python is not instrumented, so the runtime is preloaded. It looks up C++'s `throw` as
+        # it starts, which is long before torch would load that.
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so.6')}",
+        "PYTHONPATH": str(COPY),
+        "PYTHONSAFEPATH": "1",  # or the current folder's package would come first
+        "PYTHONMALLOC": "malloc",  # puts guards round Python's small buffers too
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "SWAPSTORE_TEST_CFLAGS": shlex.join(SANITIZE),
+    }
+    check = "import swapstore.aio._native as module; print(module.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", check], env=environment, text=True)
+    if not Path(found).is_relative_to(COPY):
+        sys.exit(f"Python imports {found.strip()} instead of the instrumented extension.")
+    # A sanitizer ends the process, and its report must not go down with pytest's capture.
+    pytest = [sys.executable, "-m", "pytest", "--capture=sys", *TESTS, *sys.argv[1:]]
+    return subprocess.run(pytest, env=environment).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
