@@ -5,12 +5,15 @@ is loaded three times: it is verified before it may overwrite anything.
 """
 
 import contextlib
+import os
 import re
+import shutil
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from test_io import fio
 from torch import nn
 
 import swapstore
@@ -36,27 +39,52 @@ def run(folder):
         yield Path(folder, "checkpoint"), model, optimizer
 
 
-@pytest.mark.parametrize("action", ["save", "load"])
-def test_checkpoint(versus, folder, run, action):
-    path, model, _ = run
-    swapstore.save_checkpoint(*run)
-    size = sum(file.stat().st_size for file in path.iterdir())
+def timed(action, *arguments):
+    """Seconds, and bytes that crossed the drive."""
+    started, before = time.perf_counter(), traffic()
+    action(*arguments)
+    return time.perf_counter() - started, traffic() - before
 
+
+def save_afresh(path, model, optimizer):
+    shutil.rmtree(path, ignore_errors=True)
+    os.sync()
+    return timed(swapstore.save_checkpoint, path, model, optimizer)
+
+
+def load_afresh(path, model, _):
+    return timed(swapstore.load_checkpoint, path, model, swapstore.AdamW(model.parameters()))
+
+
+@pytest.mark.parametrize(("verb", "action"), [("Saving", save_afresh), ("Loading", load_afresh)])
+def test_traffic(versus, folder, run, verb, action):
     def ours():
-        started, before = time.perf_counter(), traffic()
-        if action == "save":
-            swapstore.save_checkpoint(*run)
-        else:
-            swapstore.load_checkpoint(path, model, swapstore.AdamW(model.parameters()))
-        seconds = time.perf_counter() - started
-        print(f"{size / seconds / 1e9:.2f} GB/s of checkpoint")
-        return (traffic() - before) / seconds / 1e9
+        seconds, moved = action(*run)
+        return moved / seconds / 1e9
 
     def drive():
         speeds = [rig.bandwidth(access, 1) for access in (Access.READ, Access.OVERWRITE)]
         return 2 / sum(1 / speed for speed in speeds)
 
+    swapstore.save_checkpoint(*run)
     with contextlib.closing(Rig([Path(folder)], 2 << 30)) as rig:
         rig.lay_out(seconds=30)
-        name = f"{action.capitalize()} a checkpoint, traffic"
-        versus(name, "GB/s", ours, "the drive, read and write", drive, target=0.7)
+        name = f"{verb} a checkpoint: traffic"
+        versus(name, "GB/s", ours, "`swapstore bench`", drive, target=0.7, rounds=3)
+
+
+@pytest.mark.skipif(not shutil.which("fio"), reason="needs fio")
+def test_saving_beside_a_synced_write(versus, folder, run):
+    """Swapping rewrites old blocks and never syncs, which many drives do much faster."""
+    size = 3 * sum(parameter.nbytes for parameter in run[1].parameters())
+
+    def ours():
+        return size / save_afresh(*run)[0] / 1e9
+
+    def peer():
+        Path(folder, "fio.dat").unlink(missing_ok=True)
+        os.sync()
+        return fio(folder, "write", size, "--end_fsync=1")
+
+    name = "Saving a checkpoint: its bytes"
+    versus(name, "GB/s", ours, "fio, a new file, synced", peer, target=0.7, rounds=3)

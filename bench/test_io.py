@@ -16,9 +16,9 @@ SIZE = 2 << 30
 SECONDS = 2
 
 
-def fio(folder, direction):
-    options = f"--ioengine=libaio --direct=1 --bs=4M --iodepth=16 --size={SIZE} --rw={direction}"
-    timing = f"--time_based --runtime={SECONDS} --output-format=json"
+def fio(folder, direction, size=SIZE, ending=f"--time_based --runtime={SECONDS}"):
+    options = f"--ioengine=libaio --direct=1 --bs=4M --iodepth=16 --size={size} --rw={direction}"
+    timing = f"{ending} --output-format=json"
     output = subprocess.check_output(
         ["fio", "--name=peer", "--filename=fio.dat", *options.split(), *timing.split()],
         cwd=folder,
