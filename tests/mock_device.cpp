@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <torch/library.h>
 
 #include <cstring>
@@ -25,7 +26,7 @@ constexpr auto kMock = c10::DeviceType::PrivateUse1;
 const c10::Device kDevice(kMock, 0);
 const c10::DispatchKeySet kCpuKeys(DispatchKey::CPU);
 constexpr uintptr_t kTag = uintptr_t{1} << 54;  // No host address has this bit.
-std::atomic<int64_t> allocated{0};
+std::atomic<int64_t> allocated{0}, peak{0};
 
 void* untag(const void* data) { return (void*)(uintptr_t(data) & ~kTag); }
 
@@ -41,14 +42,27 @@ void drop(void* share) { delete static_cast<Share*>(share); }
 DataPtr adopt(DataPtr host, size_t size) {
   if (!host.get()) return {nullptr, kDevice};
   void* tagged = (void*)(uintptr_t(host.get()) | kTag);
-  allocated += size;
+  int64_t now = allocated += size;
+  for (int64_t seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) {}
   return {tagged, new Share(new Block{std::move(host), size}), drop, kDevice};
 }
 
-struct Allocator : c10::Allocator {
+struct Allocator : c10::DeviceAllocator {
   DataPtr allocate(size_t n) override { return adopt(c10::GetCPUAllocator()->allocate(n), n); }
   void copy_data(void* to, const void* from, size_t n) const override {
     if (n && from) std::memcpy(untag(to), untag(from), n);
+  }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const DataPtr&, c10::Stream) override {}
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override { peak = allocated.load(); }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = allocated;
+    stats.allocated_bytes[0].peak = peak;
+    stats.reserved_bytes = stats.allocated_bytes;
+    return stats;
   }
 } allocator;
 
@@ -308,8 +322,6 @@ torch::Library& library(const char* space, std::optional<DispatchKey> key) {
 }
 }  // namespace
 
-extern "C" int64_t mock_allocated() { return allocated; }
-
 extern "C" void mock_autocast(const char* name, int policy) {
   static auto& casts = library("aten", DispatchKey::AutocastPrivateUse1);
   casts.impl(name, policy == kLower   ? boxed<autocast<kLower>>()
@@ -342,7 +354,8 @@ extern "C" void mock_install() {
     bool view = !results.empty() && results[0].alias_info() && !results[0].alias_info()->isWrite();
     std::string name = c10::toString(id);
     bool as_is = view || id.name == "aten::set_" || id.name == "aten::is_set_to";
-    aten.impl(name.c_str(), name == "aten::set_.source_Storage_storage_offset" ? boxed<set_storage>()
+    bool may_grow = name == "aten::set_.source_Storage_storage_offset";
+    aten.impl(name.c_str(), may_grow               ? boxed<set_storage>()
                             : name == "aten::set_" ? boxed<set_empty>()
                             : as_is                ? boxed<run_as_is>()
                                                    : boxed<run_on_host>());

@@ -58,12 +58,6 @@ def as_cpu(tensor: torch.Tensor) -> torch.Tensor:
         return torch.ops.mock.as_cpu(tensor)
 
 
-def memory_allocated(device=None) -> int:
-    """The bytes of device memory in use."""
-    return _native().mock_allocated()
-
-
-@functools.cache
 def _native() -> ctypes.CDLL:
     source = Path(__file__).resolve().with_suffix(".cpp")
     digest = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
@@ -78,9 +72,7 @@ def _native() -> ctypes.CDLL:
             command += ["-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", "-o", partial]
             subprocess.run(command, check=True)
             partial.rename(built)
-    native = ctypes.CDLL(str(built))
-    native.mock_allocated.restype = ctypes.c_int64
-    return native
+    return ctypes.CDLL(str(built))
 
 
 def _device_module() -> types.ModuleType:
@@ -95,7 +87,8 @@ def _device_module() -> types.ModuleType:
         set_device=lambda device: None,
         device=lambda device: contextlib.nullcontext(),
         synchronize=lambda device=None: None,
-        memory_allocated=memory_allocated,
+        memory_allocated=torch.accelerator.memory_allocated,
+        empty_cache=torch.accelerator.empty_cache,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         # Random operators draw from the CPU's generator.
         manual_seed_all=lambda seed: None,
