@@ -58,6 +58,8 @@ def working(label: str, total: int, chunk_bytes: int, compressed: bool) -> Itera
     count = min(_MAX_THREADS, max(2, _BUFFER_BYTES // chunk_bytes))
     if compressed:
         count = min(count, torch.get_num_threads() + 1)  # each needs two more copies of its chunk
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # the threads do not share the caller's stream
     arena = Arena(count * chunk_bytes)
     with torch.inference_mode(False):
         buffers = list(torch.frombuffer(arena.memory, dtype=torch.uint8).split(chunk_bytes))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swapstore.checkpoint import folder, optimizers
+from swapstore.checkpoint import folder, names, optimizers
 from swapstore.checkpoint.manifest import name_of_dtype
-from swapstore.checkpoint.spans import identity_of
+from swapstore.checkpoint.spans import identity_of, require_plain_values
 from swapstore.errors import ConfigError, StorageError
 from swapstore.optim import Adam
 from swapstore.optim.state import master_of
@@ -34,6 +34,7 @@ def export_weights(
     """
     target = folder.resolve(path)
     optimizers.check_arguments(model, optimizer)
+    model = names.unwrapped(model)
     if dtype is not None and dtype not in _DTYPES:
         raise ConfigError(f"dtype={dtype!r} is not one of {', '.join(map(str, _DTYPES))}.")
     if folder.is_checkpoint(target) or target.is_file():
@@ -47,12 +48,13 @@ def export_weights(
         for name, tensor in model.state_dict(keep_vars=True).items():
             if not isinstance(tensor, Tensor):
                 continue
+            require_plain_values(tensor, name)
             identity = identity_of(tensor)
             if identity not in exported:
                 converts = dtype and tensor.is_floating_point() and tensor.dtype != dtype
                 masters = _masters(optimizer, tensor) if converts else {}
                 exported[identity] = _convert(tensor, dtype if converts else None, masters)
-            weights[name] = exported[identity]
+            weights[names.bare(name)] = exported[identity]
     try:
         target.mkdir(parents=True, exist_ok=True)
         if save_pretrained is None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swapstore.checkpoint import folder, optimizers, randomness
+from swapstore.checkpoint import folder, names, optimizers, randomness
 from swapstore.checkpoint.manifest import NAME, Manifest, OptimizerRecord, Tree
 from swapstore.checkpoint.reader import reading
 from swapstore.checkpoint.spans import identity_of, require_plain_values
@@ -28,6 +28,7 @@ def load_checkpoint(
     optimizer, nothing changes.
     """
     optimizers.check_arguments(model, optimizer)
+    model = names.unwrapped(model)
     with reading(path) as reader, torch.inference_mode(False), torch.no_grad():
         with _refusing(str(reader.path)):
             plan = _Plan(reader.manifest, model, optimizer)
@@ -69,6 +70,7 @@ class _Plan:
         self._model = model
         self._optimizer = optimizer
         self._state = model.state_dict(keep_vars=True)
+        self._keys = {names.bare(key): key for key in self._state}
         self._positions: list[list[int]] = []
         self._trees = {"random": manifest.random[0], "extra": manifest.extra}
         self._trees["model"] = _as_tree(self._pair_model())
@@ -90,27 +92,28 @@ class _Plan:
 
     def install(self, values: dict[str, Any]) -> None:
         if values["model"]:
-            self._state.update(values["model"])
+            self._state.update({self._keys[name]: value for name, value in values["model"].items()})
             self._model.load_state_dict(self._state)
         if self._optimizer is not None and self._manifest.optimizer:
             optimizers.reorder(values["optimizer"], self._positions)
             optimizers.install(self._optimizer, values["optimizer"], self._manifest.optimizer)
         if "gradients" in values:
-            for name, parameter in self._model.named_parameters():
+            for name, parameter in names.parameters(self._model).items():
                 parameter.grad = values["gradients"].get(name)
         randomness.restore(values["random"])
 
     def _pair_model(self) -> dict[str, Tree]:
         """Returns what only the model's own `load_state_dict` can take, such as extra state."""
-        saved, state, model = self._manifest.model, self._state, self._model
+        saved, model = self._manifest.model, self._model
+        state = {name: self._state[key] for name, key in self._keys.items()}
         for owner, has, lacks in (("model", state, saved), ("checkpoint", saved, state)):
-            if names := [name for name in has if name not in lacks]:
-                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-                raise Mismatch(f"only the {owner} has {', '.join(names[:3])}{more}")
+            if strays := [name for name in has if name not in lacks]:
+                more = f" and {len(strays) - 3} more" if len(strays) > 3 else ""
+                raise Mismatch(f"only the {owner} has {', '.join(strays[:3])}{more}")
         own = set()
         for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
             if tensor.layout == torch.strided:
-                if name in state:
+                if names.bare(name) in state:
                     require_plain_values(tensor, name)
                 own.add(identity_of(tensor))
         others = {}
@@ -132,8 +135,8 @@ class _Plan:
             self._positions = optimizers.pair_up(record, self._model, optimizer)
         except ValueError as problem:
             raise Mismatch(problem) from None
-        names = itertools.chain(*optimizers.names_by_group(self._model, optimizer))
-        named = zip(optimizers.parameters_of(optimizer), names, strict=True)
+        known = itertools.chain(*optimizers.names_by_group(self._model, optimizer))
+        named = zip(optimizers.parameters_of(optimizer), known, strict=True)
         outside = [parameter for parameter, name in named if name is None]
         for key, parameter in zip(record.outside, outside, strict=True):
             self.targets.overwrite(key, parameter, "a parameter from outside the model")
@@ -158,7 +161,7 @@ class _Plan:
     def _pair_gradients(self, gradients: dict[str, Tree] | None) -> None:
         if gradients is None:
             return
-        parameters = dict(self._model.named_parameters())
+        parameters = names.parameters(self._model)
         for name, tree in gradients.items():
             if key := tensor_key(tree):
                 self.targets.require_like(key, parameters[name], f"the gradient of {name}")

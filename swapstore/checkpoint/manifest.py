@@ -163,13 +163,13 @@ def parse(text: bytes, where: str) -> Manifest:
         fields = json.loads(text.decode("ascii"))
         if not isinstance(fields, dict) or fields.get("format") != FORMAT:
             raise damaged("it does not describe a swapstore checkpoint")
+        if fields.pop("checksum", None) != checksum(_compact(fields)):
+            raise damaged("its checksum does not match")
         if type(version := fields.get("version")) is int and version > VERSION:
             raise ConfigError(
                 f"{where} has format version {version}, which is newer than this swapstore "
                 f"reads (up to {VERSION}). Upgrade swapstore."
             )
-        if fields.pop("checksum", None) != checksum(_compact(fields)):
-            raise damaged("its checksum does not match")
         return Manifest.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]

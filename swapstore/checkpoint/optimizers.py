@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swapstore.checkpoint import names
 from swapstore.checkpoint.manifest import OptimizerRecord
 from swapstore.errors import ConfigError
 from swapstore.optim import Adam
+from swapstore.optim.adam import _FINGERPRINT
 from swapstore.optim.state import Donated
 
 
@@ -33,8 +35,8 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def names_by_group(model: nn.Module, optimizer: Optimizer) -> list[list[str | None]]:
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+    known = {id(parameter): name for name, parameter in names.parameters(model).items()}
+    return [[known.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def pair_up(record: OptimizerRecord, model: nn.Module, optimizer: Optimizer) -> list[list[int]]:
@@ -74,6 +76,9 @@ def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerR
     """Hands over the state's tensors themselves, unrounded and without a copy."""
     states = state_dict.get("state", {})
     if isinstance(optimizer, Adam):
+        for state in states.values():
+            # The weights are in place, and it would hide an edit that keeps their norm.
+            state.pop(_FINGERPRINT, None)
         optimizer.load_state_dict(state_dict | {"state": {i: Donated(states[i]) for i in states}})
         optimizer.skipped_steps = record.skipped_steps
         return

@@ -13,7 +13,7 @@ from swapstore.aio.files import bypass_page_cache
 from swapstore.checkpoint import folder, planes
 from swapstore.checkpoint.crew import Crew, working
 from swapstore.checkpoint.manifest import ALIGNMENT, Manifest, checksum
-from swapstore.checkpoint.spans import Span, Spans
+from swapstore.checkpoint.spans import Span, Spans, is_flat, memory_of
 from swapstore.errors import CorruptionError, StorageError
 from swapstore.sizes import round_up
 
@@ -91,12 +91,14 @@ class Reader:
         found: dict[str, list[Span]] = {name: [] for name in self.manifest.files}
         for key, stored in self.manifest.tensors.items():
             tensor = next(iter(targets.get(key, ())[layer:]), None)
-            for part in stored.parts:
-                whole = tensor is None or len(stored.parts) == 1
+            for part in filter(stored.bytes_in, stored.parts):
+                whole = tensor is None or stored.bytes_in(part) == stored.nbytes
                 rows = tensor if whole else tensor.data[slice(*part.rows)]  # type: ignore[union-attr]
                 name = key.partition("/")[2]
                 found[part.file].append(Span(part.offset, stored.bytes_in(part), name, rows))
-        return {name: Spans(spans) for name, spans in found.items()}
+        # A paged tensor with gaps is written by rewriting them too, and they may be another's.
+        exclusive = {memory_of(t) for group in targets.values() for t in group if not is_flat(t)}
+        return {name: Spans(spans, exclusive) for name, spans in found.items()}
 
     def _fetch(self, chunk: Chunk, buffer: Tensor, length: int) -> None:
         """Raises ValueError if it is damaged."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import pathlib
 import shutil
@@ -10,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from swapstore.checkpoint import folder, optimizers, randomness, writer
+from swapstore.checkpoint import folder, names, optimizers, randomness, writer
 from swapstore.checkpoint.crew import working
 from swapstore.checkpoint.manifest import Manifest, OptimizerRecord, Tree, serialize
 from swapstore.checkpoint.values import Path, encode
@@ -48,6 +49,7 @@ def save(
 ) -> None:
     path = folder.resolve(location)
     optimizers.check_arguments(model, optimizer)
+    model = names.unwrapped(model)
     for blocks in {p._backing.blocks for p in model.parameters() if is_paged(p)}:
         blocks.finish_updates()
 
@@ -55,7 +57,7 @@ def save(
         Section(name, _dotted) for name in ("model", "gradients", "extra")
     )
     sections = [weights, gradients, extras]
-    state = model.state_dict(keep_vars=True)
+    state = {names.bare(name): value for name, value in model.state_dict(keep_vars=True).items()}
     fields: dict[str, Any] = {
         "model": {name: encode(state[name], ("model", name), weights.keep) for name in state},
         "optimizer": None if optimizer is None else _describe(optimizer, model, sections),
@@ -96,20 +98,20 @@ def _dotted(path: Path) -> str:
 
 
 def _gradients_of(model: nn.Module, section: Section) -> dict[str, Tree]:
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    gradients = {name: p.grad for name, p in names.parameters(model).items() if p.grad is not None}
     return {name: encode(g, ("gradients", name), section.keep) for name, g in gradients.items()}
 
 
 def _describe(optimizer: Optimizer, model: nn.Module, sections: list[Section]) -> OptimizerRecord:
     state_dict = optimizer.state_dict()
     groups = optimizers.names_by_group(model, optimizer)
-    named = list(zip(optimizers.parameters_of(optimizer), sum(groups, []), strict=True))  # noqa: RUF017
-    names = {id(parameter): name for parameter, name in named if name}
+    named = list(zip(optimizers.parameters_of(optimizer), itertools.chain(*groups), strict=True))
+    known = {id(parameter): name for parameter, name in named if name}
     parameters = optimizers.by_index(state_dict, optimizer)
 
     def name_for(path: Path) -> str:
-        if len(path) > 3 and path[1] == "state" and id(parameters.get(path[2])) in names:
-            return _dotted((None, names[id(parameters[path[2]])], *path[3:]))
+        if len(path) > 3 and path[1] == "state" and id(parameters.get(path[2])) in known:
+            return _dotted((None, known[id(parameters[path[2]])], *path[3:]))
         return _dotted(path)
 
     sections.append(section := Section("optimizer", name_for))

@@ -4,7 +4,7 @@ out. Several threads may work on different stretches of one tensor."""
 import ctypes
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -28,9 +28,10 @@ class Span(NamedTuple):
 
 
 class Spans:
-    """Those of one file."""
+    """Those of one file. Only one thread at a time goes to the `exclusive` memories."""
 
-    def __init__(self, spans: Iterable[Span]) -> None:
+    def __init__(self, spans: Iterable[Span], exclusive: Container[object] = ()) -> None:
+        self._exclusive = exclusive
         self._spans = sorted((span for span in spans if span.nbytes), key=lambda span: span.offset)
         self._ends = [span.offset + span.nbytes for span in self._spans]
 
@@ -45,7 +46,9 @@ class Spans:
         for offset, nbytes, _, tensor in self.within(first, first + len(chunk)):
             if tensor is not None:
                 start, stop = max(first, offset), min(first + len(chunk), offset + nbytes)
-                _transfer(tensor, start - offset, chunk[start - first : stop - first], loading)
+                direct = is_flat(tensor) and memory_of(tensor) not in self._exclusive
+                raw = chunk[start - first : stop - first]
+                _transfer(tensor, start - offset, raw, loading, direct)
 
 
 def require_plain_values(tensor: Tensor, name: str) -> None:
@@ -75,13 +78,16 @@ def memory_of(tensor: Tensor) -> object:
     return tensor._backing if is_paged(tensor) else internals.storage_key(tensor)
 
 
-def _transfer(tensor: Tensor, first: int, raw: Tensor, loading: bool) -> None:
-    flat = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    if flat and is_paged(tensor) and tensor._backing.loan is None:
+def is_flat(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _transfer(tensor: Tensor, first: int, raw: Tensor, loading: bool, direct: bool) -> None:
+    if direct and is_paged(tensor) and tensor._backing.loan is None:
         start = byte_range(tensor)[0] + first
         move = tensor._backing.write if loading else tensor._backing.read
         move(start, start + len(raw), raw, cache=False)
-    elif flat and tensor.is_cpu and not is_paged(tensor):
+    elif direct and tensor.is_cpu and not is_paged(tensor):
         ends = tensor.data_ptr() + first, raw.data_ptr()
         ctypes.memmove(ends[not loading], ends[loading], len(raw))
     else:

@@ -67,9 +67,10 @@ class Targets:
         if isinstance(present, Tensor) and self._can_reuse(key, present, parameter):
             self.overwrite(key, present, role)
             return present
-        if not is_paged(parameter):
+        alike = stored.shape == list(parameter.shape)
+        if not is_paged(parameter) and (parameter.is_cpu or not alike):
             self._take_memory(key)
-        if stored.shape == list(parameter.shape):
+        if alike:
             tensor = new_state(parameter, role, stored.torch_dtype)
         elif is_paged(parameter):
             layout = torch.empty(stored.shape, dtype=stored.torch_dtype, device="meta")
@@ -91,6 +92,10 @@ class Targets:
             for tensor in tensors:
                 if is_paged(tensor) and covers_backing(tensor) and tensor._backing.loan is None:
                     tensor._backing.clear()  # so the old bytes, which may be lost, are never read
+            for blocks in {backing.blocks for backing in backings}:
+                # Clearing waits for updates, and small tensors share pages until all are cleared.
+                with contextlib.suppress(StorageError):
+                    blocks.finish_updates()
             for backing in backings:
                 backing.before_reading()
                 backing.before_writing()

@@ -64,7 +64,7 @@ def encode(value: Any, path: Path, keep: Callable[[Tensor, Path], str]) -> Tree:
         return {"tensor": keep(value, path)}
     raise ConfigError(
         f"Cannot save {describe(path)}, of type {kind.__qualname__}: a checkpoint holds only None, "
-        "numbers, strings, bytes, tensors, numeric arrays, lists, tuples, dicts and Counters. "
+        "ints, floats, strings, bytes, tensors, numeric arrays, lists, tuples, dicts and Counters. "
         "Convert it, or save its state_dict()."
     )
 

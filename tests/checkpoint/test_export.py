@@ -41,6 +41,13 @@ def test_fp32_weights_come_from_the_masters(open_store, path, dtype, paged):
     assert not torch.allclose(exported, model.weight.float(), atol=1e-6, rtol=0)
 
 
+def test_a_compiled_model_is_exported_under_its_own_names(open_store, path):
+    model = swapstore.offload(language_model(), open_store())
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    swapstore.export_weights(path, torch.compile(nn.DataParallel(model), backend="eager"))
+    assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(path), language_model())
+
+
 def test_any_model_loads_it_strictly(open_store, path):
     run = Run(open_store("512KiB")).train(1)
     before = run.state()
@@ -57,3 +64,5 @@ def test_refusals(path):
         swapstore.export_weights(path, run.model)
     with pytest.raises(swapstore.ConfigError, match="dtype='fp32'"):
         swapstore.export_weights(path.parent / "other", run.model, dtype="fp32")
+    with pytest.raises(swapstore.ConfigError, match="weight: it is on the meta device"):
+        swapstore.export_weights(path.parent / "other", nn.Linear(1, 1, device="meta"))

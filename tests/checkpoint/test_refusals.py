@@ -81,6 +81,13 @@ def test_a_newer_format_is_neither_loaded_nor_overwritten(refused, path):
         run.save(path)
 
 
+def test_a_flipped_bit_in_the_version_is_not_a_newer_format(refused, path):
+    Run().save(path)
+    file = path / "manifest.json"
+    file.write_bytes(file.read_bytes().replace(b'"version":1', b'"version":3'))
+    refused(CorruptionError, "checksum")
+
+
 def test_no_folder(refused):
     refused(ConfigError, "no such folder")
 
@@ -155,6 +162,17 @@ def test_a_tensor_in_several_parts_is_put_together(path):
 
     expected = Run().train(1).save(path).state()
     forge(path, split)
+    assert_same_state(Run(seed=1).load(path).state(), expected)
+
+
+def test_ranks_that_hold_no_rows(path):
+    def pad(fields):
+        for stored in fields["tensors"].values():
+            (part,) = stored["parts"]
+            stored["parts"].append(part | {"rows": [part["rows"][1]] * 2})
+
+    expected = Run().train(1).save(path).state()
+    forge(path, pad)
     assert_same_state(Run(seed=1).load(path).state(), expected)
 
 

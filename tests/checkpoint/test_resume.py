@@ -12,6 +12,7 @@ from memory import growth_mib
 from oracle import assert_same, assert_same_weights, assert_went_to_disk, loss_of, mlp
 from runs import Run, assert_same_state, flattened
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import swapstore
 from swapstore.checkpoint import saving
@@ -145,6 +146,52 @@ def test_state_follows_names_when_the_parameters_come_in_another_order(open_stor
     swapstore.save_checkpoint(path, *saved)
     swapstore.load_checkpoint(path, *resumed)
     assert_same_weights(step(*resumed), step(*saved))
+
+
+def test_wrappers_leave_no_trace_in_the_names(open_store, path):
+    def start(wrapped, seed):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), Odd(seed))
+        optimizer = swapstore.AdamW(swapstore.offload(model, open_store())[:2].parameters())
+        model[:2](torch.ones(4)).sum().backward()
+        optimizer.step()
+        layers = list(model)
+
+        def state():
+            return flattened([[layer.state_dict() for layer in layers], optimizer.state_dict()])
+
+        if wrapped:
+            model[1] = checkpoint_wrapper(model[1])
+            model[0], model[2] = (torch.compile(model[i], backend="eager") for i in (0, 2))
+            model = torch.compile(nn.DataParallel(model), backend="eager")
+        return model, optimizer, state
+
+    for wrapped in (True, False):
+        saved, resumed = start(wrapped, 1), start(not wrapped, 2)
+        swapstore.save_checkpoint(path, *saved[:2])
+        swapstore.load_checkpoint(path, *resumed[:2])
+        assert_same_state(resumed[2](), saved[2]())
+
+
+def test_an_edit_right_after_loading_counts_as_it_would_have(open_store, path):
+    def go_on(run):
+        run.model.turned.data.neg_()  # which keeps its norm
+        return run.train(1).state()
+
+    expected = go_on(Run(open_store(), torch.bfloat16).train(1).save(path))
+    assert_same_state(go_on(Run(open_store(), torch.bfloat16, seed=1).load(path)), expected)
+
+
+def test_a_tensor_with_gaps_does_not_undo_the_loading_of_what_lies_in_them(open_store, path):
+    def start():
+        flat = torch.randn(400_000)
+        return nn.ParameterList([nn.Parameter(flat[::16]), nn.Parameter(flat)])
+
+    swapstore.save_checkpoint(path, saved := start())
+    store = open_store("128KiB")
+    for _ in range(8):
+        model = swapstore.offload(start(), store)
+        swapstore.load_checkpoint(path, model)
+        assert_same_weights(model, saved)
 
 
 def test_a_parameter_outside_the_model_and_skipped_steps_are_kept(path):
