@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from swapstore.checkpoint import export_weights, load_checkpoint, save_checkpoint
     from swapstore.engine import initialize, load_config
     from swapstore.optim import Adam, AdamW, clip_grad_norm_
-    from swapstore.paging import building, materialize, offload, resident
+    from swapstore.paging import building, materialize, offload, offload_activations, resident
     from swapstore.store import Store
 
 __version__ = "0.1.0"
@@ -31,6 +31,7 @@ __all__ = [
     "load_config",
     "materialize",
     "offload",
+    "offload_activations",
     "resident",
     "save_checkpoint",
 ]
@@ -40,7 +41,7 @@ _PACKAGES = {
     "checkpoint": ("save_checkpoint", "load_checkpoint", "export_weights"),
     "engine": ("initialize", "load_config"),
     "optim": ("Adam", "AdamW", "clip_grad_norm_"),
-    "paging": ("building", "offload", "resident", "materialize"),
+    "paging": ("building", "offload", "offload_activations", "resident", "materialize"),
     "store": ("Store",),
 }
 

@@ -212,3 +212,37 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
         return decompose(operator, (target, value), {})
 
     _library.impl(operator, compatible, "PythonTLSSnapshot")
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How many in-place edits autograd has seen of the tensor and its views."""
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd knows this one to be a view of, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def sharing_version(values: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`values`, with the version counter of `other` and no hold on its memory or history."""
+    twin = other.detach()
+    twin.data = values
+    return twin
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """False for tensors that only stand for values, such as lazy zeros and transforms' wrappers."""
+    if _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+        return False
+    return bool(_C._has_storage(tensor) and not tensor._is_zerotensor())
+
+
+def is_used_by_tensors(storage: torch.UntypedStorage) -> bool:
+    return bool(_C._storage_Use_Count(storage._cdata) > 1)
+
+
+def in_custom_backward() -> bool:
+    """Whether this thread is inside the `backward` of a `torch.autograd.Function`."""
+    return isinstance(_C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
