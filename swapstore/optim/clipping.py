@@ -43,4 +43,5 @@ def clip_grad_norm_(
             scale_gradient(gradient, factor)
     torch.autograd.graph.increment_version([g for g in gradients if not g.is_inference()])
     wide = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients)
-    return torch.tensor(norm, dtype=torch.float64 if wide else torch.float32)
+    device = gradients[0].device if gradients else None
+    return torch.tensor(norm, dtype=torch.float64 if wide else torch.float32, device=device)

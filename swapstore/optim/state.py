@@ -76,7 +76,8 @@ def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> l
                 f"{name} has shape {tuple(value.shape)}, unlike its parameter's "
                 f"{tuple(parameter.shape)}. After resizing a parameter, make a new optimizer."
             )
-        if value is None or value.dtype != dtype or is_paged(parameter) != is_paged(value):
+        place = is_paged(parameter), parameter.device, dtype
+        if value is None or place != (is_paged(value), value.device, value.dtype):
             state[name] = new_state(parameter, name, dtype)
             # A master that another optimizer has cast is no longer one. Zeros say "as the weight".
             if value is not None and (value.dtype == dtype or name.endswith(("avg", "sq"))):
@@ -117,6 +118,7 @@ class LastWritten:
         if isinstance(values, Snapshot):
             values = alias_like(values.backing, self._layout, self._offset)
         if parameter.shape == values.shape and parameter.dtype == values.dtype:
+            values = values.to(parameter.device)
             edited = parameter.detach().view(torch.int16) != values.view(torch.int16)
             remainder.masked_fill_(edited, 0)
         else:

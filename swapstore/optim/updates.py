@@ -43,6 +43,8 @@ def deferred_update(operands: Sequence[PagedTensor], arguments: AdamArguments) -
         if changes:
             tensor._backing.before_reading()
             tensor._backing.before_writing()
+        else:
+            tensor._backing.settle()
     kernel = Kernel(kernels.ADAM_FUNCTION, arguments.address, arguments)
     return Update([t._backing.block for t in operands], written, operands[0].numel(), kernel)
 
@@ -62,7 +64,12 @@ def _run_kernel(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
     order = weight if internals.is_dense(weight) else torch.empty(weight.shape, device="meta")
 
     def addressable(tensor: Tensor) -> Tensor:
-        if can_be_paged(tensor) and same_order(tensor, order) and not tensor.is_neg():
+        if (
+            tensor.is_cpu
+            and can_be_paged(tensor)
+            and same_order(tensor, order)
+            and not tensor.is_neg()
+        ):
             return tensor
         copy = torch.empty_strided(order.shape, order.stride(), dtype=tensor.dtype, device="cpu")
         return copy.copy_(tensor)

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
+from collections.abc import Iterator
+from typing import SupportsFloat
 from weakref import ReferenceType, WeakSet, WeakValueDictionary, ref
 
 import torch
 
 from swapstore.aio import Kernel
 from swapstore.paging import heap, internals
+from swapstore.paging.device import resolve, tier_for
+from swapstore.paging.device.tier import Slot, Tier
 from swapstore.sizes import MIB
 from swapstore.store import Block, BlockStore, Store, blocks_of
 
 # Constant, so that a tiled result does not depend on the budget.
 TILE_BYTES = 8 * MIB
+CPU = torch.device("cpu")
 
 _recent_loans: deque[ReferenceType[Backing]] = deque(maxlen=8)
 # The backings that borrow from each ordinary storage.
@@ -30,10 +35,12 @@ class Home:
     """Passes one block on from each step's gradient or cast to the next step's, so that the store
     can tell when it will be needed."""
 
-    __slots__ = ("block", "blocks", "gone")
+    __slots__ = ("block", "blocks", "gone", "slot", "tier")
 
-    def __init__(self, blocks: BlockStore) -> None:
+    def __init__(self, blocks: BlockStore, tier: Tier | None) -> None:
         self.blocks = blocks
+        self.tier = tier
+        self.slot: Slot | None = None
         self.block: Block | None = None
         self.gone = False  # in a cycle, the collector may finalize a home before its tenant
 
@@ -41,6 +48,8 @@ class Home:
         self.gone = True
         if self.block:
             self.blocks.free(self.block)
+            if self.tier and self.slot:
+                self.tier.abandon(self.slot, for_good=True)
 
 
 class Snapshot:
@@ -64,6 +73,8 @@ class Backing:
         "block",
         "blocks",
         "borrowers",
+        "device",
+        "heir",
         "home",
         "homes",
         "is_gradient",
@@ -74,20 +85,32 @@ class Backing:
         "residents",
         "scale",
         "scale_dtype",
+        "slot",
         "snapshots",
         "square_sum",
         "store",
+        "tier",
     )
 
     def __init__(
-        self, store: Store, nbytes: int, name: str, group: str, home: Home | None = None
+        self,
+        store: Store,
+        nbytes: int,
+        name: str,
+        group: str,
+        home: Home | None = None,
+        tier: Tier | None = None,
     ) -> None:
-        """All zeros."""
+        """All zeros. With a `tier`, operations on it run on that tier's device."""
         self.store = store  # keeps it open
         self.blocks = blocks = blocks_of(store)
         self.nbytes = nbytes
         limit = copy_limit(blocks)
         self.oversize = nbytes > limit - min(blocks.geometry.shard_size, limit // 16)
+        self.oversize |= tier is not None and nbytes > tier.budget
+        self.tier = tier
+        self.device = tier.device if tier else CPU
+        self.heir: Snapshot | None = None  # has the contents, since `move_to` gave it the block
         self.is_gradient = group == "gradients"
         self.home = home
         self.homes: dict[object, Home] = {}
@@ -99,33 +122,67 @@ class Backing:
         # A factor that the values have yet to be multiplied by, and their squares' sum without it.
         self.scale = 1.0
         self.scale_dtype = torch.float32
-        self.square_sum: tuple[torch.dtype, float] | None = None
+        self.square_sum: tuple[torch.dtype, SupportsFloat] | None = None
         self.snapshots: WeakSet[Snapshot] | None = None
         self.pickled: ReferenceType[torch.UntypedStorage] | None = None
-        if home and home.block and home.block.nbytes == max(1, nbytes):
-            self.block: Block = home.block
-            home.block = None
-        else:
-            self.block = blocks.allocate(nbytes, name, group)
+        block = slot = None
+        if home and home.block:
+            block, slot, home.block, home.slot = home.block, home.slot, None, None
+        if tier:
+            self.slot: Slot = tier.slot_for(self, slot)
+        self.block: Block = block or blocks.allocate(nbytes, name, group)
 
     def __del__(self) -> None:
         if not hasattr(self, "block"):
             return
-        if self.home and not (self.home.block or self.home.gone):
+        home = self.home if self.home and not (self.home.block or self.home.gone) else None
+        if self.tier:
+            self.tier.abandon(self.slot, for_good=home is None)
+        if home:
             self.blocks.clear(self.block)
-            self.home.block = self.block
+            home.slot, home.block = self.slot if self.tier else None, self.block
         else:
             self.blocks.free(self.block)
 
-    def derive(self, nbytes: int, role: str, group: str, recurs: bool = False) -> Backing:
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the values are somewhere other than in the block or on the card."""
+        return self.loan is not None or self.scale != 1.0 or self.heir is not None
+
+    def derive(
+        self,
+        nbytes: int,
+        role: str,
+        group: str,
+        recurs: bool = False,
+        device: torch.device | None = None,
+    ) -> Backing:
         """A new backing in the same store, such as "the gradient of" this one."""
-        home = None
-        if recurs and not (home := self.homes.get((role, nbytes))):
-            home = self.homes[role, nbytes] = Home(self.blocks)
-        return Backing(self.store, nbytes, f"{role} {self.block.name}", group, home)
+        home, tier = None, self.tier
+        if device is not None and device != self.device:
+            tier = tier_for(self.store, resolve(device))
+        if recurs and not (home := self.homes.get((role, nbytes, tier))):
+            home = self.homes[role, nbytes, tier] = Home(self.blocks, tier)
+        return Backing(self.store, nbytes, f"{role} {self.block.name}", group, home, tier)
+
+    def move_to(self, device: torch.device) -> Backing:
+        """A copy on another device. It takes the block, so no bytes move unless this backing is
+        used again, which `Module.to` seldom leaves anyone the means to do."""
+        self.before_reading()
+        moved = self.derive(self.nbytes, "a copy of", "copies", device=device)
+        moved.is_gradient = self.is_gradient
+        if self.loan is not None:
+            return self._copy_into(moved)
+        if self.tier:
+            self.tier.evict(self)
+        moved.block, self.block = self.block, moved.block
+        self.heir = Snapshot(moved)
+        return moved
 
     def duplicate(self) -> Backing:
-        copy = self.derive(self.nbytes, "a copy of", "copies")
+        return self._copy_into(self.derive(self.nbytes, "a copy of", "copies"))
+
+    def _copy_into(self, copy: Backing) -> Backing:
         buffer = new_bytes(min(self.nbytes, TILE_BYTES))
         for first in range(0, self.nbytes, TILE_BYTES):
             end = min(self.nbytes, first + TILE_BYTES)
@@ -136,10 +193,15 @@ class Backing:
     def read(self, first: int, end: int, into: torch.Tensor, cache: bool = True) -> None:
         """Copies bytes [first, end) to the memory that starts at `into`'s first element."""
         self.before_reading()
-        if self.loan is None:
+        if self.loan is not None:
+            bytes_at(into, end - first).copy_(self.loan[first:end])
+        elif into.is_cpu:
             self.blocks.read(self.block, first, end, into.data_ptr(), into, cache)
         else:
-            bytes_at(into, end - first).copy_(self.loan[first:end])
+            for start, part in _tiles_of(into, first, end):
+                staged = new_bytes(len(part))
+                self.read(start, start + len(part), staged, cache)
+                part.copy_(staged)
 
     def write(
         self,
@@ -154,19 +216,55 @@ class Backing:
         self.before_writing()
         heap.note_traffic(end - first)
         if self.loan is None:
-            self.blocks.write(self.block, first, end, source.data_ptr(), source, cache, inspect)
+            self._write_block(first, end, source, cache, inspect)
         else:
             assert inspect is None
             self.loan[first:end].copy_(bytes_at(source, end - first))
+
+    def _write_block(
+        self,
+        first: int,
+        end: int,
+        source: torch.Tensor,
+        cache: bool = True,
+        inspect: Kernel | None = None,
+    ) -> None:
+        if source.is_cpu:
+            self.blocks.write(self.block, first, end, source.data_ptr(), source, cache, inspect)
+            return
+        assert inspect is None
+        for start, part in _tiles_of(source, first, end):
+            self._write_block(start, start + len(part), part.cpu(), cache)
 
     def before_reading(self) -> None:
         """Makes the block, or else the loan, hold the true values."""
         if self.loan is not None:
             self.repay()
-        elif self.scale != 1.0:
+            return
+        self.settle()
+        if self.scale != 1.0:
             self._apply_scale()
 
+    def settle(self) -> None:
+        """Brings the values into the block, but for their pending scale."""
+        if heir := self.heir:
+            self.heir = None
+            try:
+                copy = heir.backing._copy_into(self.derive(self.nbytes, "a copy of", "copies"))
+            except BaseException:
+                self.heir = heir
+                raise
+            copy.block, self.block = self.block, copy.block
+        elif self.tier:
+            self.tier.settle(self)
+
     def before_writing(self) -> None:
+        """For a change to the block or the loan, not to the bytes on the card."""
+        self.before_changing()
+        if self.tier and self.loan is None:
+            self.tier.evict(self)
+
+    def before_changing(self) -> None:
         self.square_sum = self.pickled = None
         if self.snapshots:
             copy = self.duplicate()
@@ -176,8 +274,10 @@ class Backing:
 
     def clear(self) -> None:
         """Zeroes everything, with no I/O. Not for a backing on loan."""
-        self.before_writing()
-        self.scale = 1.0
+        self.before_changing()
+        if self.tier:
+            self.tier.evict(self, keep_changes=False)
+        self.scale, self.heir = 1.0, None
         self.blocks.clear(self.block)
 
     def borrow(self, memory: torch.Tensor) -> None:
@@ -206,13 +306,15 @@ class Backing:
             return
         borrowers = self.borrowers
         for backing, loan in loans.items():
-            backing.blocks.write(backing.block, 0, backing.nbytes, loan.data_ptr(), loan)
+            backing._write_block(0, backing.nbytes, loan)
             backing.loan = backing.borrowers = backing.pickled = None
             borrowers.discard(backing)
 
     def _apply_scale(self) -> None:
         dtype, block = self.scale_dtype, self.block
         self.square_sum = self.pickled = None
+        if self.tier:
+            self.tier.evict(self)
         buffer = new_bytes(min(self.nbytes, TILE_BYTES))
         # Into a new block, so that a failure halfway leaves nothing scaled twice.
         scaled = self.derive(self.nbytes, "scaled", "gradients")
@@ -225,12 +327,18 @@ class Backing:
         self.block, scaled.block, self.scale = scaled.block, block, 1.0
 
 
-def new_bytes(count: int) -> torch.Tensor:
-    return torch.empty(count, dtype=torch.uint8, device="cpu")
+def new_bytes(count: int, device: torch.device = CPU) -> torch.Tensor:
+    return torch.empty(count, dtype=torch.uint8, device=device)
 
 
 def bytes_at(tensor: torch.Tensor, count: int) -> torch.Tensor:
     """`count` bytes of an ordinary tensor's storage, from its first element on."""
     with torch.inference_mode(False):
         start = tensor.storage_offset() * tensor.itemsize if count else 0
-        return new_bytes(0).set_(tensor.untyped_storage(), start, (count,))  # type: ignore[call-overload,no-any-return]
+        return new_bytes(0, tensor.device).set_(tensor.untyped_storage(), start, (count,))  # type: ignore[call-overload,no-any-return]
+
+
+def _tiles_of(tensor: torch.Tensor, first: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
+    """The tensor's memory, which stands for bytes [first, end), in tiles with their places."""
+    tiles = bytes_at(tensor, end - first).split(TILE_BYTES)
+    return zip(range(first, end, TILE_BYTES), tiles, strict=False)

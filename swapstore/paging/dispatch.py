@@ -16,6 +16,7 @@ from torch import Tensor
 from swapstore.errors import SwapError
 from swapstore.paging import internals
 from swapstore.paging.backing import Backing
+from swapstore.paging.device import BACKENDS, is_supported, resolve
 from swapstore.paging.internals import Operator
 from swapstore.paging.listwise import one_by_one
 from swapstore.paging.operands import (
@@ -26,6 +27,7 @@ from swapstore.paging.operands import (
     cannot_resize,
     run_leased,
     run_reading,
+    tensors_in,
 )
 from swapstore.paging.tensor import (
     PagedTensor,
@@ -76,6 +78,20 @@ def _dispatch(
 
 
 def _handler_for(operator: Operator) -> Handler:
+    """A few operators, such as RMS norm, are composite on some devices and fused on others."""
+    kinds = {kind: internals.is_composite(operator, kind) for kind in ("cpu", *BACKENDS)}
+    if len(set(kinds.values())) == 1:
+        return _handler_on("cpu", operator)
+    handlers = {kind: _handler_on(kind, operator) for kind in kinds}
+
+    def by_device(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        first = next(filter(is_paged, tensors_in((*args, *kwargs.values()))))
+        return handlers[first.device.type](operator, args, kwargs)
+
+    return by_device
+
+
+def _handler_on(device_type: str, operator: Operator) -> Handler:
     name = internals.name_of(operator)
     writes = internals.written_arguments(operator)
     # These write without their schemas saying so.
@@ -94,7 +110,7 @@ def _handler_for(operator: Operator) -> Handler:
         return _resize
     if torch.Tag.inplace_view in operator.tags or name in _METADATA_ONLY:
         return _on_metadata
-    if internals.is_composite(operator):
+    if internals.is_composite(operator, device_type):
         return internals.decompose  # only seen in inference mode, where autograd has not done it
     if operator.is_view or name in _UNDECLARED_VIEWS:
         return _view
@@ -105,6 +121,7 @@ def _handler_for(operator: Operator) -> Handler:
     special = {
         aten.clone.default: _copy,
         aten._to_copy.default: _copy,
+        aten.copy_.default: _assign,
         aten.mm.default: _product,
         aten.bmm.default: _product,
         aten.zero_.default: _zero,
@@ -183,7 +200,7 @@ def _pages_results(source: PagedTensor, layout: Tensor) -> bool:
 def _layout_of(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
     """What a factory would return, on the meta device; None if that could not be paged."""
     device, layout = kwargs.get("device"), kwargs.get("layout")
-    if (device and device.type != "cpu") or layout not in (None, torch.strided):
+    if (device and not is_supported(device)) or layout not in (None, torch.strided):
         return None
     options = kwargs | {"device": torch.device("meta"), "pin_memory": None}
     result: Tensor = _on_metadata(operator, args, options)
@@ -196,38 +213,54 @@ def _create(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         empty = aten.empty_like.default if operator is aten.zeros_like.default else operator
         layout = _layout_of(empty, args, kwargs)
         if layout is not None and _pages_results(source, layout):
+            size, device = span_bytes(layout), kwargs.get("device")
             return alias_like(
-                source._backing.derive(span_bytes(layout), "state of", "state"), layout
+                source._backing.derive(size, "state of", "state", device=device), layout
             )
     return _page_result(source, _on_metadata(operator, args, kwargs))
 
 
 def _page_result(source: Tensor, result: Tensor) -> Tensor:
     if is_paged(source) and can_be_paged(result) and _pages_results(source, result):
-        return page_copy(result, source._backing.derive(span_bytes(result), "state of", "state"))
+        size, device = span_bytes(result), result.device
+        backing = source._backing.derive(size, "state of", "state", device=device)
+        if backing.tier and internals.is_dense(result):
+            return alias_like(backing, result).copy_(result)  # it stays on the card
+        return page_copy(result, backing)
     return result
 
 
 def _copy(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     source: PagedTensor = args[0]
     backing = source._backing
+    # A copy that did not block could outlast its lease.
     options = {name: value for name, value in kwargs.items() if name != "non_blocking"}
     layout = _layout_of(aten.empty_like.default, args, options)
     if layout is not None and _pages_results(source, layout):
-        copy = backing.derive(layout.nbytes, "a copy of", "copies")
-    elif layout is not None and _is_autocast(source, layout):
+        device = resolve(options.get("device") or source.device)
+        same_bytes = (layout.dtype, layout.stride()) == (source.dtype, source.stride())
+        if device != source.device and same_bytes and covers_backing(source):
+            return alias_like(backing.move_to(device), source)
+        copy = backing.derive(layout.nbytes, "a copy of", "copies", device=device)
+    elif layout is not None and _is_autocast(source, layout, options.get("device")):
         copy = backing.derive(layout.nbytes, "the cast of", "casts", recurs=True)
     elif can_lease([source]):
-        return compute(operator, args, kwargs)
+        return compute(operator, args, options)
     else:
         return _on_metadata(aten.empty_like.default, args, options).copy_(source)
     return alias_like(copy, layout).copy_(source)
 
 
-def _is_autocast(source: PagedTensor, layout: Tensor) -> bool:
+def _assign(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """A copy between the pool and a card has to block, or it could outlast its lease."""
+    return compute(operator, args[:2], {})
+
+
+def _is_autocast(source: PagedTensor, layout: Tensor, device: torch.device | None) -> bool:
     """Autocast keeps each weight's cast until it exits, and autograd keeps it until backward."""
-    lowered = layout.dtype == torch.get_autocast_dtype("cpu") != source.dtype
-    return lowered and source.dim() > 1 and internals.in_autocast()
+    lowered = layout.dtype == torch.get_autocast_dtype(source.device.type) != source.dtype
+    stays = device in (None, source.device)
+    return lowered and stays and source.dim() > 1 and internals.in_autocast()
 
 
 def _product(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -251,7 +284,7 @@ def _scale(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> 
         factor = factor.item()
     if is_paged(target) and isinstance(factor, float) and math.isfinite(factor):
         backing = target._backing
-        idle = backing.loan is None and backing.scale == 1.0 and not backing.snapshots
+        idle = not (backing.is_unsettled or backing.snapshots)
         if (
             backing.is_gradient
             and idle

@@ -134,7 +134,9 @@ class _PagedResults(TorchFunctionMode):
             given = any(tensor is operand for operand in operands)
             if given or tensor.requires_grad or not tensor.dim() or not can_be_paged(tensor):
                 return tensor
-            backing = source._backing.derive(span_bytes(tensor), "a copy of", "copies")
+            backing = source._backing.derive(
+                span_bytes(tensor), "a copy of", "copies", device=tensor.device
+            )
             return page_copy(tensor, backing)
 
         return map_tensors(page, result)

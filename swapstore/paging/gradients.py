@@ -12,6 +12,7 @@ from swapstore.aio import Kernel, take_in
 from swapstore.aio.intake import PIECE
 from swapstore.paging import internals
 from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes
+from swapstore.paging.operands import can_lease
 from swapstore.paging.tensor import (
     PagedTensor,
     alias_like,
@@ -56,7 +57,9 @@ def _page_gradient(parameter: PagedTensor) -> None:
     if gradient is None or gradient.requires_grad or parameter._grad_is_users:
         return
     if is_paged(gradient):
-        if not gradient._backing.oversize:
+        if gradient._backing.tier:
+            _send_home(gradient)
+        elif not gradient._backing.oversize:
             square_sum(gradient)
     elif can_be_paged(gradient):
         internals.base_grad.__set__(parameter, paged_gradient(parameter, gradient))
@@ -64,12 +67,28 @@ def _page_gradient(parameter: PagedTensor) -> None:
 
 def paged_gradient(parameter: PagedTensor, gradient: Tensor) -> PagedTensor:
     backing = parameter._backing.derive(span_bytes(gradient), "the gradient of", "gradients", True)
-    if gradient.dtype not in FORMATS or gradient.nbytes != backing.nbytes:
+    if backing.tier and internals.is_dense(gradient) and can_lease([alias_like(backing, gradient)]):
+        with torch.no_grad():
+            paged = alias_like(backing, gradient)
+            paged.copy_(gradient)
+        _send_home(paged)
+        return paged
+    if gradient.dtype not in FORMATS or gradient.nbytes != backing.nbytes or not gradient.is_cpu:
         return page_copy(gradient, backing)
     squares = _Squares(gradient.dtype)
     backing.write(0, backing.nbytes, gradient, inspect=squares.kernel_for(backing.nbytes))
     backing.square_sum = gradient.dtype, squares.total()
     return alias_like(backing, gradient)
+
+
+def _send_home(gradient: PagedTensor) -> None:
+    """Has the card work out the norm, and starts the copy to the pool. Neither is waited for."""
+    backing = gradient._backing
+    assert backing.tier
+    if backing.slot.written and not backing.is_unsettled:
+        if gradient.dtype in FORMATS and covers_backing(gradient):
+            backing.square_sum = gradient.dtype, backing.tier.sums.of(gradient)
+        backing.tier.send_home(backing)
 
 
 class _Squares:
@@ -98,7 +117,7 @@ def square_sum(tensor: Tensor) -> float:
     if tensor.dtype in FORMATS:
         if is_paged(tensor) and covers_backing(tensor):
             return _paged_square_sum(tensor._backing, tensor.dtype)
-        if can_be_paged(tensor) and internals.is_dense(tensor):
+        if tensor.is_cpu and can_be_paged(tensor) and internals.is_dense(tensor):
             return _Squares(tensor.dtype).add(tensor.data_ptr(), tensor.nbytes).total()
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     norm: float = torch.linalg.vector_norm(tensor.detach(), dtype=dtype).item()
@@ -107,14 +126,15 @@ def square_sum(tensor: Tensor) -> float:
 
 def _paged_square_sum(backing: Backing, dtype: torch.dtype) -> float:
     if backing.square_sum and backing.square_sum[0] == dtype:
-        total = backing.square_sum[1] * backing.scale * backing.scale
+        total = float(backing.square_sum[1]) * backing.scale * backing.scale
         # Near overflow, scaling the sum is not the same as summing the scaled values.
         if backing.scale == 1.0 or total < _SAFE_SUM:
             return total
     backing.before_reading()
     squares, blocks = _Squares(dtype), backing.blocks
     if backing.loan is not None:
-        return squares.add(backing.loan.data_ptr(), backing.nbytes).total()
+        loan = backing.loan.cpu()
+        return squares.add(loan.data_ptr(), backing.nbytes).total()
     if blocks.fits([backing.block]):
         with blocks.lease({backing.block: Access.READ}) as (offset,):
             squares.add(blocks.address + offset, backing.nbytes)
@@ -133,7 +153,8 @@ def scale_gradient(gradient: Tensor, factor: float) -> None:
     """Multiplies in place. For a paged gradient this only leaves a note that readers honour."""
     if is_paged(gradient) and covers_backing(gradient) and gradient.dtype in FORMATS:
         backing = gradient._backing
-        if backing.loan is None and (backing.scale == 1 or backing.scale_dtype == gradient.dtype):
+        in_place = backing.loan is None and backing.heir is None
+        if in_place and (backing.scale == 1 or backing.scale_dtype == gradient.dtype):
             backing.scale *= factor
             backing.scale_dtype = gradient.dtype
             return

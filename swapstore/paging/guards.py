@@ -21,6 +21,15 @@ def guard_torch() -> None:
     for owner in (jit.ScriptModule, jit.RecursiveScriptModule, jit.ScriptFunction):
         for name in {"save", "save_to_buffer"} & vars(owner).keys():  # none if PYTORCH_JIT=0
             setattr(owner, name, _refusing_paged(getattr(owner, name)))
+    # On a GPU it would repack the weights by their pointers. cuDNN also takes them apart.
+    flatten = torch.nn.RNNBase.flatten_parameters
+
+    @functools.wraps(flatten)
+    def flatten_unless_paged(self: torch.nn.RNNBase) -> None:
+        if not any(map(is_paged, self.parameters())):
+            flatten(self)
+
+    torch.nn.RNNBase.flatten_parameters = flatten_unless_paged  # type: ignore[method-assign]
     to_dlpack = vars(torch.utils.dlpack)["to_dlpack"]
 
     @functools.wraps(to_dlpack)

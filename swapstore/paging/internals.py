@@ -33,10 +33,11 @@ def make_wrapper(
     strides: Sequence[int],
     offset: int,
     nbytes: int,
+    device: torch.device,
 ) -> T:
-    """A CPU tensor whose storage has a size but no memory."""
+    """A tensor whose storage has a size but no memory."""
     return _C.TensorBase._make_wrapper_subclass(  # type: ignore[no-any-return]
-        cls, shape, strides, offset, dtype=dtype, device="cpu", storage_size=nbytes
+        cls, shape, strides, offset, dtype=dtype, device=device, storage_size=nbytes
     )
 
 
@@ -97,6 +98,17 @@ def trade_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> N
     _C.StorageBase._swap_data_ptr_(first, second)
 
 
+def borrowed_storage(memory: torch.Tensor) -> torch.UntypedStorage:
+    """A second storage on a flat tensor's bytes, which does not keep them alive."""
+    address, device = memory.data_ptr(), memory.device
+    return _C._construct_storage_from_data_pointer(address, device, memory.nbytes)  # type: ignore[no-any-return]
+
+
+def observe_cuda_out_of_memory(observer: Callable[..., None]) -> None:
+    """It gets the GPU's index and three sizes, with the allocator unlocked, before the raise."""
+    _C._cuda_attach_out_of_memory_observer(observer)
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill a stretch of memory exactly, in any order."""
     if tensor.is_contiguous():
@@ -136,14 +148,14 @@ def takes_only_single_tensors(operator: Operator) -> bool:
     return not any(a.kwarg_only or "List" in str(a.type) for a in tensors)
 
 
-def is_composite(operator: Operator) -> bool:
-    """Whether on the CPU it only calls other operators."""
+def is_composite(operator: Operator, device_type: str) -> bool:
+    """Whether on such a device it only calls other operators."""
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
     name = operator.name()
     return bool(
         _C._dispatch_has_kernel(name)
         and has_kernel(name, _COMPOSITE)
-        and not has_kernel(name, _C.DispatchKey.CPU)
+        and not has_kernel(name, _C._dispatch_key_for_device(device_type))
     )
 
 
@@ -177,6 +189,11 @@ _STATE_MAKERS = {
     torch.optim.Optimizer._process_value_according_to_param_policy.__code__,
     torch.nn.Module._apply.__code__,
 }
+
+
+def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], Any]) -> None:
+    """What `Module.to` does to parameters, gradients and buffers."""
+    module._apply(change)
 
 
 def making_training_state() -> bool:

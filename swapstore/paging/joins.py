@@ -24,11 +24,11 @@ JOINS = {aten.cat.default, aten.stack.default, *_PLACES}
 def join(call: Call) -> Any:
     operator, args, kwargs, *_ = call.replacing(_on_meta)
     layout = operator(*args, **kwargs)
+    source = next(filter(is_paged, call.tensors()))._backing
     if internals.in_backward():
-        source = next(filter(is_paged, call.tensors()))._backing
         whole: Tensor = alias_like(source.derive(layout.nbytes, "a result of", "results"), layout)
     else:
-        whole = torch.zeros_like(layout, device="cpu")
+        whole = torch.zeros_like(layout, device=source.device)
     if operator in _PLACES:
         part, _, *place = call.args
         _PLACES[operator](whole, *place).copy_(part)

@@ -15,6 +15,7 @@ from swapstore.errors import ConfigError, SwapError
 from swapstore.log import announce
 from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.device import Device, resolve, tier_for
 from swapstore.paging.exporting import hook_libraries
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
 from swapstore.paging.guards import guard_torch
@@ -33,7 +34,6 @@ from swapstore.sizes import format_size
 from swapstore.store import Store, blocks_of
 
 Model = TypeVar("Model", bound=nn.Module)
-Device = torch.device | str | int | None
 
 _RETRIED = 8  # how many of the latest shared parameters `building` looks at again
 _SHARED_ALIGNMENT = 16  # of the widest dtype
@@ -45,12 +45,17 @@ def offload(
     """Moves a model's parameters into the store, in place, and returns the model.
 
     Parameter objects keep their identity, so an optimizer made earlier still works. Buffers stay
-    in RAM, and meta, lazy and already paged parameters are left as they are.
+    ordinary, and meta, lazy and already paged parameters are not paged. The model computes on
+    `device`, by default where it is now, and keeps up to `device_memory` of weights there.
     """
-    _check_arguments(store, device, device_memory)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"offload takes a torch.nn.Module, not {type(model).__name__}.")
-    if page_parameters(model.named_parameters(), store):
+    present = next((p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)), None)
+    target = _open_tier(store, device, device_memory, present)
+    count = page_parameters(model.named_parameters(), store)
+    if target:
+        _move(model, target)
+    if count:
         heap.start_afresh()
         _summarize([model], store)
     _name_blocks(model)
@@ -61,8 +66,11 @@ def offload(
 def building(
     store: Store, device: Device = None, device_memory: int | str | None = None
 ) -> Iterator[None]:
-    """Inside this context, each parameter that this thread gives a module goes to the store."""
-    _check_arguments(store, device, device_memory)
+    """Inside this context, each parameter that this thread gives a module goes to the store.
+
+    The modules are initialised where torch makes them, and move to `device` as the context ends.
+    """
+    target = _open_tier(store, device, device_memory, torch.get_default_device())
     thread = threading.get_ident()
     parents: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
     children: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
@@ -93,6 +101,8 @@ def building(
     roots = [module for key, module in parents.items() if key not in children]
     for root in roots:
         _name_blocks(root)
+        if target:
+            _move(root, target)
     _summarize(roots, store)
 
 
@@ -105,7 +115,7 @@ def materialize(model: Model) -> Model:
         if backing.loan is not None:
             return view_on(backing.loan, tensor)  # still shared with whatever lent it
         if backing not in memories:
-            memories[backing] = new_bytes(backing.nbytes)
+            memories[backing] = new_bytes(backing.nbytes, backing.device)
             backing.read(0, backing.nbytes, memories[backing], cache=False)
         return view_on(memories[backing], tensor)
 
@@ -159,8 +169,9 @@ def _page_overlapping(named: list[tuple[str, Tensor]], end: int, store: Store) -
     first = byte_range(lowest)[0]
     if len(named) > 1:
         first -= first % _SHARED_ALIGNMENT
-    backing = Backing(store, end - first, name, "weights")
-    backing.write(0, end - first, new_bytes(0).set_(lowest.untyped_storage())[first:end])
+    backing = Backing(store, end - first, name, "weights", tier=tier_for(store, lowest.device))
+    memory = new_bytes(0, lowest.device).set_(lowest.untyped_storage())
+    backing.write(0, end - first, memory[first:end])
     for _, parameter in named:
         offset = (byte_range(parameter)[0] - first) // parameter.itemsize
         with torch.inference_mode(parameter.is_inference()):
@@ -174,13 +185,22 @@ def _page_overlapping(named: list[tuple[str, Tensor]], end: int, store: Store) -
             parameter.grad = paged_gradient(parameter, gradient)
 
 
-def _check_arguments(store: Store, device: Device, device_memory: int | str | None) -> None:
+def _open_tier(
+    store: Store, device: Device, device_memory: int | str | None, present: torch.device | None
+) -> torch.device | None:
+    """Returns the device to move to, if one was asked for."""
     blocks_of(store).monitor.raise_if_closed()
-    if device_memory is not None or (device is not None and str(device) not in ("cpu", "cpu:0")):
-        raise ConfigError(
-            f"device={device!r}, device_memory={device_memory!r}: "
-            "this version of swapstore computes on the CPU only."
-        )
+    target = None if device is None else resolve(device)
+    if target or device_memory is not None:
+        tier_for(store, target or resolve(present or "cpu"), device_memory)
+    return target
+
+
+def _move(model: nn.Module, device: torch.device) -> None:
+    """As `model.to(device)`, which would fail on a meta parameter."""
+    internals.apply_to_tensors(
+        model, lambda tensor: tensor if tensor.is_meta else tensor.to(device)
+    )
 
 
 def _name_blocks(model: nn.Module) -> None:
@@ -200,11 +220,13 @@ def _summarize(models: list[nn.Module], store: Store) -> None:
     pool = f"{format_size(blocks.budget)} pool, {'pinned' if blocks.arena.locked else 'not pinned'}"
     direct = "direct" if all(file.direct for file in files) else "buffered"
     io = f"{blocks.pipeline.backend}, {direct}" if files else "none"
+    tiers = dict.fromkeys(p._backing.tier for p in paged if p._backing.tier)
+    cards = "".join(f"; up to {format_size(tier.budget)} on {tier.device}" for tier in tiers)
     skipped = len(parameters) - len(paged)
     announce(
         f"swapstore: paging {sum(p.numel() for p in paged):,} parameters "
         f"({len(paged):,} tensors, {format_size(sum(p.nbytes for p in paged))}"
         f"{f'; {skipped:,} other tensors are not paged' if skipped else ''}) "
         f"with their gradients and optimizer state to {where}; {pool}; I/O: {io}; "
-        f"SIMD: {kernels.LEVELS[kernels.level]}"
+        f"SIMD: {kernels.LEVELS[kernels.level]}{cards}"
     )

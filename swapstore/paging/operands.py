@@ -1,7 +1,7 @@
 """Runs one operation on real memory: the pool's under a lease, or else a copy outside it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from swapstore.errors import BudgetError, SwapError
 from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.device.tier import Tier
 from swapstore.paging.tensor import (
     PagedTensor,
     alias_like,
@@ -70,13 +71,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 def plan_accesses(call: Call, paged: Sequence[PagedTensor]) -> dict[Backing, Access]:
     accesses = {tensor._backing: Access.READ for tensor in paged}
     for backing in accesses:
-        if backing.loan is not None or backing.scale != 1.0:
+        if backing.is_unsettled:
             backing.before_reading()
     if call.writes:
         for tensor in call.written():
             if isinstance(tensor, PagedTensor):
                 backing = tensor._backing
-                backing.before_writing()
+                backing.before_changing()
                 heap.note_traffic(tensor.nbytes)
                 alone = call.overwrites and sum(t._backing is backing for t in paged) == 1
                 whole = alone and covers_backing(tensor)
@@ -88,14 +89,19 @@ def can_lease(paged: Sequence[PagedTensor]) -> bool:
     for tensor in paged:
         if tensor._backing.loan is not None:
             tensor._backing.repay()  # now, or its block would need room that was not counted
-    if len(paged) == 1:
-        backing = paged[0]._backing
-        return backing.block.segment.size <= backing.blocks.capacity or backing.loan is not None
     stores: dict[BlockStore, list[Block]] = {}
-    for tensor in paged:
-        if tensor._backing.loan is None:
-            stores.setdefault(tensor._backing.blocks, []).append(tensor._backing.block)
-    return all(store.fits(blocks) for store, blocks in stores.items())
+    tiers: dict[Tier, int] = {}
+    for backing in {tensor._backing for tensor in paged}:
+        if backing.loan is not None:
+            continue
+        if backing.block.segment.size > backing.blocks.capacity:
+            return False
+        if backing.tier:  # then they pass through the pool one at a time
+            tiers[backing.tier] = tiers.get(backing.tier, 0) + backing.nbytes
+        else:
+            stores.setdefault(backing.blocks, []).append(backing.block)
+    on_cards = all(nbytes <= tier.budget for tier, nbytes in tiers.items())
+    return on_cards and all(store.fits(blocks) for store, blocks in stores.items())
 
 
 def run_reading(operator: internals.Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -107,7 +113,7 @@ def run_reading(operator: internals.Operator, args: Args, kwargs: Kwargs) -> Any
         if isinstance(value, PagedTensor):
             backing = value._backing
             blocks = blocks or backing.blocks
-            if backing.loan is not None or backing.scale != 1.0 or backing.blocks is not blocks:
+            if backing.is_unsettled or backing.tier or backing.blocks is not blocks:
                 return NotImplemented
             paged.append(value)
             positions.append(position)
@@ -131,24 +137,67 @@ def run_reading(operator: internals.Operator, args: Args, kwargs: Kwargs) -> Any
 def run_leased(call: Call, paged: Sequence[PagedTensor]) -> Any:
     accesses = plan_accesses(call, paged)
     blocks = paged[0]._backing.blocks
-    if all(backing.blocks is blocks and backing.loan is None for backing in accesses):
+    if all(b.blocks is blocks and b.loan is None and not b.tier for b in accesses):
         with blocks.lease({b.block: access for b, access in accesses.items()}) as offsets:
             places = dict(zip(accesses, offsets, strict=True))
             return _run(call, paged, [_in_pool(t, places[t._backing]) for t in paged])
 
-    with contextlib.ExitStack() as leases:
-        places = {}
-        for blocks in sorted({backing.blocks for backing in accesses}, key=id):
-            here = [b for b in accesses if b.blocks is blocks and b.loan is None]
-            offsets = leases.enter_context(blocks.lease({b.block: accesses[b] for b in here}))
-            places.update(zip(here, offsets, strict=True))
-        reals = [
-            _in_pool(t, places[t._backing])
-            if (loan := t._backing.loan) is None
-            else view_on(loan, t)
-            for t in paged
-        ]
-        return _run(call, paged, reals)
+    tiers = {backing.tier for backing in accesses if backing.tier}
+    started = False
+
+    def attempt() -> Any:
+        nonlocal started
+        with holding(accesses) as memories:
+            reals = [view_on(memories[tensor._backing], tensor) for tensor in paged]
+            started = True
+            return _run(call, paged, reals)
+
+    # An operation that writes may have done half of it.
+    return sparing_the_card(tiers, attempt, lambda: not (started and call.writes))
+
+
+@contextlib.contextmanager
+def holding(
+    accesses: dict[Backing, Access], lasting: bool = False
+) -> Iterator[dict[Backing, Tensor]]:
+    """Each backing's bytes, where its operations run: on loan, on a card, or in a pool."""
+    memories = {backing: backing.loan for backing in accesses if backing.loan is not None}
+    with contextlib.ExitStack() as stack:
+        # The cards come first: their porters could be waiting for the room that a lease takes.
+        for tier in {backing.tier for backing in accesses if backing.tier}:
+            on_card = {b: a for b, a in accesses.items() if b.tier is tier and b.loan is None}
+            memories |= stack.enter_context(tier.holding(on_card))
+        for blocks in sorted({b.blocks for b in accesses if b not in memories}, key=id):
+            here = [b for b in accesses if b.blocks is blocks and b not in memories]
+            lease = blocks.lease({b.block: accesses[b] for b in here}, lasting)
+            for backing, offset in zip(here, stack.enter_context(lease), strict=True):
+                span = blocks.memory[offset : offset + backing.block.nbytes]
+                with torch.inference_mode(False):
+                    memories[backing] = torch.frombuffer(span, dtype=torch.uint8)
+        yield memories
+
+
+def sparing_the_card(
+    tiers: Collection[Tier], attempt: Callable[[], Any], may_repeat: Callable[[], bool]
+) -> Any:
+    """If the card runs out of memory, drops what is cached there and tries once more."""
+    try:
+        return attempt()
+    except torch.OutOfMemoryError as error:
+        if not may_repeat():
+            _explain(error, tiers)
+            raise
+    for tier in tiers:  # outside the handler, whose traceback keeps the first attempt's memory
+        tier.relieve()
+    try:
+        return attempt()
+    except torch.OutOfMemoryError as error:
+        _explain(error, tiers)
+        raise
+
+
+def _explain(error: BaseException, tiers: Collection[Tier]) -> None:
+    error.args = ("\n".join([str(error), *(tier.explain_shortage() for tier in tiers)]),)
 
 
 def run_on_copies(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
@@ -173,7 +222,7 @@ def run_on_copies(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
     copies = {}
     for backing, (first, end) in spans.items():
         padding = first % _ALIGNMENT
-        copies[backing] = new_bytes(padding + end - first)[padding:]
+        copies[backing] = new_bytes_for(backing, padding + end - first)[padding:]
         if not (unread and backing is target._backing):
             backing.read(first, end, copies[backing])
     reals = [view_on(copies[t._backing], t, spans[t._backing][0]) for t in paged]
@@ -182,6 +231,13 @@ def run_on_copies(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
         if accesses[backing] is not Access.READ:
             backing.write(first, end, copies[backing])
     return result
+
+
+def new_bytes_for(backing: Backing, count: int) -> Tensor:
+    """On the backing's device, outside any budget."""
+    tiers = [backing.tier] if backing.tier else []
+    memory: Tensor = sparing_the_card(tiers, lambda: new_bytes(count, backing.device), lambda: True)
+    return memory
 
 
 def _in_pool(tensor: PagedTensor, offset: int) -> Tensor:

@@ -43,7 +43,7 @@ def _can_move(value: Tensor, parameter: Tensor) -> bool:
 
 def _page_in_place(value: Tensor, parameter: PagedTensor) -> None:
     """The loaded state_dict holds the same object, and would otherwise keep the memory."""
-    backing = parameter._backing.derive(span_bytes(value), "state of", "state")
+    backing = parameter._backing.derive(span_bytes(value), "state of", "state", device=value.device)
     with torch.inference_mode(False):
         paged = page_copy(value, backing)
         internals.become(value, paged, type(paged))

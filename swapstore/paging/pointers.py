@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from swapstore.errors import ConfigError
 from swapstore.paging import internals
-from swapstore.paging.backing import Backing
+from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.operands import holding
 from swapstore.paging.tensor import PagedTensor, is_paged, view_on
 from swapstore.store import Access
 
@@ -28,8 +29,9 @@ def resident(*tensors_or_modules: Tensor | nn.Module | None) -> Iterator[None]:
         paged += filter(is_paged, item.parameters() if isinstance(item, nn.Module) else [item])
     backings = list(dict.fromkeys(tensor._backing for tensor in paged))
     for backing in backings:
-        backing.before_reading()
-        backing.before_writing()
+        if backing.is_unsettled:
+            backing.before_reading()
+        backing.before_changing()
 
     with contextlib.ExitStack() as stack:
         for stay in {_stays[backing] for backing in backings if backing in _stays}:
@@ -60,15 +62,10 @@ class _Stay:
             self._undo.close()  # as if nothing was raised, so that the body's edits stay
 
     def admit(self, backings: list[Backing]) -> None:
-        for blocks in {backing.blocks for backing in backings}:
-            here = [b for b in backings if b.blocks is blocks and b.loan is None]
-            lease = blocks.lease({backing.block: Access.WRITE for backing in here}, lasting=True)
-            self._undo.push(lease)
-            for backing, offset in zip(here, lease.offsets, strict=True):
-                memory = blocks.memory[offset : offset + backing.block.nbytes]
-                with torch.inference_mode(False):
-                    backing.loan = torch.frombuffer(memory, dtype=torch.uint8)
-                self._undo.callback(setattr, backing, "loan", None)
+        accesses = {backing: Access.WRITE for backing in backings if backing.loan is None}
+        for backing, memory in self._undo.enter_context(holding(accesses, lasting=True)).items():
+            backing.loan = memory
+            self._undo.callback(setattr, backing, "loan", None)
         for backing in backings:
             _stays[backing], backing.residents = self, 1
             self._undo.callback(_leave, backing)
@@ -79,7 +76,7 @@ class _Stay:
         assert loan is not None
         if key in self._attached or not tensor._backing.nbytes:
             return
-        memory = torch.from_numpy(loan.numpy())
+        memory = new_bytes(0, loan.device).set_(internals.borrowed_storage(loan))
         if internals.CAN_TRADE_MEMORY:
             pair = tensor.untyped_storage(), memory.untyped_storage()
             internals.trade_memory(*pair)

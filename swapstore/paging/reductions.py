@@ -34,7 +34,9 @@ def reduce_in_tiles(call: Call) -> Tensor:
     given = dict(zip(internals.argument_names(operator), call.args, strict=False)) | call.kwargs
     tensor: PagedTensor = given["self"]
     # A miniature gets torch's own checks of the arguments, and the result's dtype.
-    miniature = torch.ones([min(2, size) for size in tensor.shape], dtype=tensor.dtype)
+    miniature = torch.ones(
+        [min(2, size) for size in tensor.shape], dtype=tensor.dtype, device="cpu"
+    )
     checked = {"correction": 0} if operator in _SPREADS else {}
     dtype = operator(miniature, *call.args[1:], **call.kwargs | checked).dtype
     dim = given.get("dim")
@@ -68,7 +70,7 @@ def reduce_in_tiles(call: Call) -> Tensor:
             correction = 1 if given.get("correction") is None else given["correction"]
             result = squares.sum(**along) / max(0, count - correction)
             result = result.sqrt() if operator is aten.std.correction else result
-    return (result if given.get("keepdim") else result.squeeze(dims)).to(dtype)
+    return (result if given.get("keepdim") else result.squeeze(dims)).to(tensor.device, dtype)
 
 
 def _reduce_each_tile(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from swapstore.paging.backing import TILE_BYTES
-from swapstore.paging.operands import Call
+from swapstore.paging.operands import Call, new_bytes_for
 from swapstore.paging.tensor import PagedTensor, is_paged
 
 aten = torch.ops.aten
@@ -34,7 +34,8 @@ def row_tiles(matrix: Tensor) -> Iterator[tuple[int, int]]:
 
 
 def read_rows(matrix: PagedTensor, first: int, end: int) -> Tensor:
-    rows = torch.empty((end - first, matrix.shape[1]), dtype=matrix.dtype, device="cpu")
+    memory = new_bytes_for(matrix._backing, (end - first) * _row_bytes(matrix))
+    rows = memory.view(matrix.dtype).view(end - first, matrix.shape[1])
     start = _start_of(matrix, first)
     matrix._backing.read(start, start + rows.nbytes, rows)
     return rows
@@ -48,7 +49,7 @@ def write_rows(matrix: PagedTensor, first: int, rows: Tensor) -> None:
 
 def look_up(matrix: PagedTensor, ids: Tensor) -> Tensor:
     """`matrix[ids]`, without reading the tiles that `ids` do not name."""
-    wanted, positions = ids.unique(return_inverse=True)
+    wanted, positions = ids.to(matrix.device).unique(return_inverse=True)
     if len(wanted) and (wanted[0] < 0 or wanted[-1] >= len(matrix)):
         raise IndexError("index out of range in self")
     parts = [read_rows(matrix, 0, 0)]
@@ -82,7 +83,7 @@ def _are_ids(ids: Tensor | None) -> bool:
 
 
 def _from_the_start(ids: Tensor, matrix: Tensor) -> Tensor:
-    return torch.where(ids < 0, ids + len(matrix), ids)
+    return torch.where(ids < 0, ids + len(matrix), ids).to(matrix.device)
 
 
 def _index(matrix: PagedTensor, indices: list[Any]) -> Any:

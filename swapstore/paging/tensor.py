@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeGuard
 from weakref import ref
@@ -19,7 +20,8 @@ from torch.nn import Parameter
 from swapstore.errors import SwapError
 from swapstore.paging import internals
 from swapstore.paging.addresses import PagedStorage, address_of, no_memory, only_comparing
-from swapstore.paging.backing import Backing, bytes_at, new_bytes
+from swapstore.paging.backing import CPU, Backing, bytes_at, new_bytes
+from swapstore.paging.device import is_supported
 
 OWN_ATTRIBUTES = ("_backing", "_is_param", "_grad_is_users")
 
@@ -59,10 +61,10 @@ class PagedTensor(Tensor):
         if not is_paged(value):
             if not can_be_paged(value):
                 raise SwapError(
-                    f"The data of {self._backing.block.name} can only be a dense CPU tensor, "
+                    f"The data of {self._backing.block.name} can only be a dense tensor, "
                     "because it is paged. Call swapstore.materialize on the model first."
                 )
-            backing = self._backing.derive(span_bytes(value), "", "weights")
+            backing = self._backing.derive(span_bytes(value), "", "weights", device=value.device)
             backing.block.rename(self._backing.block.name)
             backing.borrow(bytes_at(value, backing.nbytes))
             value = alias_like(backing, value)
@@ -105,6 +107,8 @@ class PagedTensor(Tensor):
         """Outside `resident`, a read-only copy: edits to it could not reach the tensor."""
         if self._backing.residents:
             return self._in_residence("an array").numpy(force=force)
+        if not (self.is_cpu or force):
+            raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use .cpu().")
         array = ordinary_copy(self).requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
         return array
@@ -126,6 +130,10 @@ class PagedTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         text = repr(self._as_ordinary(_printed_part(self)))
+        if not self.is_cpu:
+            text = re.sub(
+                r"(?=,\s+(dtype|requires_grad)=|\)$)", f", device='{self.device}'", text, count=1
+            )
         if self.grad_fn is None:
             return text
         return text.replace("requires_grad=True", f"grad_fn=<{type(self.grad_fn).__name__}>")
@@ -195,7 +203,7 @@ def is_paged(tensor: object) -> TypeGuard[PagedTensor]:
 def can_be_paged(tensor: Tensor) -> bool:
     return (
         tensor.layout == torch.strided
-        and tensor.device.type == "cpu"
+        and (tensor.is_cpu or is_supported(tensor.device))
         and type(tensor).__torch_dispatch__ is internals.no_torch_dispatch
         and not (tensor.is_quantized or tensor.is_nested or torch.nn.parameter.is_lazy(tensor))
     )
@@ -220,7 +228,8 @@ def alias(
     offset: int = 0,
 ) -> PagedTensor:
     cls = TiledTensor if backing.oversize else PagedTensor
-    tensor = internals.make_wrapper(cls, dtype, shape, strides, offset, backing.nbytes)
+    size, device = backing.nbytes, backing.device
+    tensor = internals.make_wrapper(cls, dtype, shape, strides, offset, size, device)
     tensor._backing = backing
     return tensor
 
@@ -233,7 +242,7 @@ def view_on(memory: Tensor, like: Tensor, first_byte: int = 0) -> Tensor:
     """`like`, as an ordinary tensor on `memory`, which holds its backing from `first_byte` on."""
     size = like.itemsize
     offset = like.storage_offset() + (int(memory.storage_offset()) - first_byte) // size
-    view = torch.empty(0, dtype=like.dtype, device="cpu")
+    view = torch.empty(0, dtype=like.dtype, device=memory.device)
     view.set_(memory.untyped_storage(), offset if like.numel() else 0, like.shape, like.stride())
     return _with_lazy_signs(view, like)
 
@@ -267,10 +276,10 @@ def page_copy(tensor: Tensor, backing: Backing) -> PagedTensor:
     return alias_like(backing, tensor)
 
 
-def ordinary_copy(tensor: PagedTensor) -> Tensor:
+def ordinary_copy(tensor: PagedTensor, device: torch.device = CPU) -> Tensor:
     """With the same strides, and no history."""
     first, end = byte_range(tensor)
-    memory = new_bytes(end - first)
+    memory = new_bytes(end - first, device)
     tensor._backing.read(first, end, memory)
     return view_on(memory, tensor, first)
 
@@ -283,7 +292,7 @@ def _printed_part(tensor: PagedTensor) -> Tensor:
         return ordinary_copy(tensor)
     shown = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     for rows in (slice(edge), slice(-edge, None)):
-        shown[rows] = tensor.detach()[rows]
+        shown[rows] = tensor.detach()[rows].cpu()
     return shown
 
 

@@ -105,7 +105,7 @@ def _run_compact(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
     seeded = torch.Tag.nondeterministic_seeded in call.operator.tags
     if _stretch(paged) <= limit or seeded or sum(tensor.nbytes for tensor in paged) > limit:
         return run_on_copies(call, paged, limit)
-    copies = {id(t): torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in paged}
+    copies = {id(t): torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in paged}
     for tensor in paged:
         _map(
             Call(aten.copy_.default, (copies[id(tensor)], tensor), {}, [(0, "self")]),
@@ -176,10 +176,10 @@ def _new_result(call: Call, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     if whole:
         order = sorted(range(len(shape)), key=lambda dim: -whole[0].stride()[dim])
         layout = torch.empty_permuted(shape, order, dtype=dtype, device="meta")
+    backing = next(filter(is_paged, call.tensors()))._backing
     if internals.in_backward() or internals.making_training_state():
-        backing = next(filter(is_paged, call.tensors()))._backing
         return alias_like(backing.derive(layout.nbytes, "a result of", "results"), layout)
-    return torch.empty_strided(shape, layout.stride(), dtype=dtype, device="cpu")
+    return torch.empty_strided(shape, layout.stride(), dtype=dtype, device=backing.device)
 
 
 def _cut(

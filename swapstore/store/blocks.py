@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from swapstore.aio import Geometry, Job, Operand
 from swapstore.errors import CorruptionError, StorageError
 from swapstore.sizes import KIB, round_up
+from swapstore.store.forecast import Tracked
 from swapstore.store.ranges import Range, Ranges
 
 if TYPE_CHECKING:
@@ -40,20 +41,18 @@ class Fate(enum.Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Segment:
+class Segment(Tracked):
     nbytes: int
     size: int  # `nbytes`, padded for direct I/O
     sums: array[int]  # a checksum per page; 0 for a page of zeros that was never written
     slab: Ranges[Block] | None
     name: str = ""
     live_blocks: int = 0  # those that are not blank
-    freed: bool = False
     awaits_update: bool = False  # its one large block does
 
     # In the pool
     region: Range[Segment | Claim] | None = None
-    filled: bool = False  # the region holds the contents
-    dirty: bool = False  # and the disk does not
+    dirty: bool = False  # the region is `filled`, and the disk is out of date
     summed: bool = False  # `sums` already describes the dirty contents
     pins: int = 0  # leases and updates that use the region
     wants_contents: bool = True  # its next use is not expected to overwrite it
@@ -67,11 +66,6 @@ class Segment:
     extents: list[Range[Segment]] = field(default_factory=list)
     places: array[int] | None = None
     unreadable: bool = False  # the last read failed
-
-    # In the forecast
-    uses: list[int] = field(default_factory=list)
-    last_use: int = 0
-    hinted_use: int | None = None
 
     def operand(self, address: int, width: int, flags: int) -> Operand:
         places = self.places.buffer_info()[0] if self.places else 0

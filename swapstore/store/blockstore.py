@@ -16,7 +16,7 @@ from swapstore.aio.intake import PIECE
 from swapstore.errors import BudgetError, ConfigError, StorageError
 from swapstore.sizes import MIB
 from swapstore.store.arena import Arena
-from swapstore.store.blocks import Access, Block, Fate, Packer
+from swapstore.store.blocks import Access, Block, Fate, Packer, Segment
 from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, choose_budget, choose_geometry
 from swapstore.store.demand import Demand
 from swapstore.store.drives import DiskFullError, Drives
@@ -67,7 +67,8 @@ class BlockStore:
         update_window = max(3 * staging, 4 * workers * geometry.shard_size)
         pipeline, drives = self.pipeline, self.drives
         self._packer = Packer(geometry, self.capacity)
-        self._forecast = forecast = Forecast()
+        forecast: Forecast[Segment] = Forecast()
+        self._forecast = forecast
         self._residency = residency = Residency(
             self.address, self.capacity, pipeline, drives, forecast, geometry.padding
         )
@@ -80,6 +81,7 @@ class BlockStore:
         self._streamer = Streamer(monitor, pipeline, residency, drives, geometry.page_size)
         self._blocks: set[Block] = set()
         self._hits = self._misses = 0
+        self.on_close = contextlib.ExitStack()  # for those who use the pool in the background
         self._pid = os.getpid()
         _open_stores.add(self)
 
@@ -232,7 +234,7 @@ class BlockStore:
     def close(self) -> None:
         if self in _open_stores and os.getpid() == self._pid:
             _open_stores.discard(self)
-            self.monitor.close(self._release)
+            self.monitor.close(self._release, self.on_close.close)
 
     def _release(self) -> None:
         self.pipeline.stop()
@@ -248,10 +250,11 @@ class BlockStore:
         # An update's operands enter the forecast where its result is first used. That place is
         # the same in every step, whereas the time at which the update runs is not.
         for companion in block.companions or ():
-            streams = companion.segment.slab is None
-            self._forecast.record(companion, Need.NOTHING if streams else Need.CONTENTS)
+            in_slab = companion.segment.slab is not None
+            wanted = Need.CONTENTS if in_slab else Need.NOTHING
+            self._forecast.record(companion.segment, wanted, companion.nbytes, in_slab)
         block.companions = None
-        self._forecast.record(block, need)
+        self._forecast.record(block.segment, need, block.nbytes, block.segment.slab is not None)
 
     def _lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
         ready = not self.demand.starving

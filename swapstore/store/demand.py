@@ -40,7 +40,7 @@ class Demand:
         residency: Residency,
         updater: Updater,
         scheduler: Scheduler,
-        forecast: Forecast,
+        forecast: Forecast[Segment],
         budget: int,
     ) -> None:
         self.starving = False  # the turn's holder needs everyone else to stand still

@@ -23,7 +23,9 @@ _HOLE = float(1 << 50)
 
 
 class Evictor:
-    def __init__(self, pool: Ranges[Segment | Claim], forecast: Forecast, has_drives: bool) -> None:
+    def __init__(
+        self, pool: Ranges[Segment | Claim], forecast: Forecast[Segment], has_drives: bool
+    ) -> None:
         self.residents: dict[Segment, None] = {}
         self.has_drives = has_drives
         self._pool = pool

@@ -11,8 +11,8 @@ Times are counted in accesses. A wrong forecast costs a stall and nothing else.
 import enum
 from bisect import bisect_left
 from collections.abc import Hashable
-
-from swapstore.store.blocks import Block, Segment
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 NEVER = 1 << 40  # the least distance of a segment that is not expected at all
 _SKIP_LIMIT = 32  # a disagreement this near is taken for a skipped module
@@ -29,7 +29,21 @@ class Need(enum.IntEnum):
     CONTENTS = 2
 
 
-class Forecast:
+@dataclass(eq=False, slots=True, kw_only=True)
+class Tracked:
+    """What a cache holds as a whole: the pool's segment, or the card's slot."""
+
+    filled: bool = False  # the cache holds the contents
+    freed: bool = False
+    uses: list[int] = field(default_factory=list)
+    last_use: int = 0
+    hinted_use: int | None = None
+
+
+Segment = TypeVar("Segment", bound=Tracked)
+
+
+class Forecast(Generic[Segment]):
     def __init__(self) -> None:
         self.now = 0
         self.cursor: int | None = None
@@ -41,12 +55,13 @@ class Forecast:
         self._marks: dict[Hashable, int] = {}
         self._ahead = 0  # accesses before this time have been handed out by `upcoming`
 
-    def record(self, block: Block, need: Need = Need.CONTENTS) -> None:
-        segment, segments = block.segment, self._segments
+    def record(self, segment: Segment, need: Need, nbytes: int, partial: bool = False) -> None:
+        """A `partial` access is to some of the segment's bytes, and the next may be to others."""
+        segments = self._segments
         segment.hinted_use = None
         if segments and segments[-1] is segment and self._needs[-1] is need:
-            if segment.slab is not None:
-                self._volumes[-1] += block.nbytes
+            if partial:
+                self._volumes[-1] += nbytes
             return
         cursor = self.cursor
         if cursor is not None and cursor < self.now and segments[cursor - self._start] is segment:
@@ -57,7 +72,7 @@ class Forecast:
         segment.last_use = self.now
         segments.append(segment)
         self._needs.append(need)
-        self._volumes.append(self._volumes[-1] + (block.nbytes if need else 0))
+        self._volumes.append(self._volumes[-1] + (nbytes if need else 0))
         self.now += 1
         if len(segments) > _MIN_HISTORY + _ACCESSES_KEPT_PER_BLOCK * self.block_count:
             self._forget_older_half()
@@ -96,6 +111,10 @@ class Forecast:
 
     def pass_upcoming(self) -> None:
         self._ahead += 1
+
+    def look_again(self) -> None:
+        """Something that `upcoming` has passed may have to be fetched after all."""
+        self._ahead = self.cursor or 0
 
     @property
     def horizon(self) -> int:

@@ -104,13 +104,14 @@ class Monitor:
         if self._waiters:
             self._pipeline.wake()
 
-    def close(self, release: Callable[[], None]) -> None:
-        """Calls `release` with nobody inside. Those who wait then raise."""
+    def close(self, release: Callable[[], None], first: Callable[[], None]) -> None:
+        """Calls `release` with nobody inside. Those who wait raise, and `first` may join them."""
         self.closed_because = "it is closed"
         # The garbage collector can get here from inside the monitor, or on the helper.
         if self.is_mine() or threading.current_thread() is self._helper:
-            threading.Thread(target=self.close, args=(release,)).start()
+            threading.Thread(target=self.close, args=(release, first)).start()
             return
+        first()
         # An exception from a signal handler can strand the lock, and closing must still work.
         locked = self._lock.acquire(timeout=10)
         try:

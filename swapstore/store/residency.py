@@ -35,7 +35,7 @@ class Residency:
         capacity: int,
         pipeline: Pipeline,
         drives: Drives,
-        forecast: Forecast,
+        forecast: Forecast[Segment],
         padding: int,
     ) -> None:
         self._padding = padding

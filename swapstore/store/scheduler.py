@@ -14,7 +14,7 @@ class Scheduler:
         self,
         residency: Residency,
         updater: Updater,
-        forecast: Forecast,
+        forecast: Forecast[Segment],
         window: int,
         update_window: int,
     ) -> None:

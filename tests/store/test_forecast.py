@@ -24,7 +24,7 @@ class Script:
                 self.forecast.mark("step")
             else:
                 need = Need.CONTENTS if name.islower() else Need.NOTHING
-                self.forecast.record(self.block(name.lower()), need)
+                self.forecast.record(self.block(name.lower()).segment, need, 100)
 
     def distances(self, names):
         return [self.forecast.distance(self.block(name).segment) for name in names]

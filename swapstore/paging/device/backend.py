@@ -1,0 +1,49 @@
+"""All that the tier asks of an accelerator. The tests have a twin of it on the CPU.
+
+Work is queued on *streams*, each in order, and runs later. The *current* stream is the one that the
+calling thread computes on. An *event* completes when the work queued before it has.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Event(Protocol):
+    def synchronize(self) -> None:
+        """Blocks the calling thread, without the GIL."""
+
+
+class Backend(Protocol):
+    device: torch.device
+
+    def memory(self) -> tuple[int, int, int]:
+        """Bytes in this process's tensors, free on the card, and on the card in all."""
+
+    def register(self, address: int, size: int) -> bool:
+        """Lets copies go straight between that host memory and the card, if it can."""
+
+    def unregister(self, address: int) -> None: ...
+
+    def allocate(self, nbytes: int) -> Tensor:
+        """Work already queued on the current stream may still be using the memory."""
+
+    def release(self, memory: Tensor) -> None:
+        """No copy may be using it. Kernels that were announced by `use` may."""
+
+    def use(self, memory: Tensor, writing: bool) -> None:
+        """A kernel that uses the memory is about to be queued on the current stream."""
+
+    def record(self) -> Event:
+        """On the current stream."""
+
+    def wait(self, event: Event) -> None:
+        """Holds back later work on the current stream, but not the calling thread."""
+
+    def copy(self, target: Tensor, source: Tensor, uploading: bool, after: Event) -> Event:
+        """Queues a copy on the stream for its direction. Both sides must outlast it."""
+
+    def on_out_of_memory(self, observer: Callable[[], None]) -> None:
+        """Calls it before any allocation on the card fails, ours or not."""

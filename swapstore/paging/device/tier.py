@@ -1,0 +1,360 @@
+"""A write-back cache of backings on one card, filled ahead of use and evicted by next use.
+
+A backing's *slot* may hold a buffer on the card. The slot is *dirty* from a kernel's write until
+the bytes are back in the block. Whoever touches the block itself first calls `settle` to read it,
+or `evict` to change it.
+
+The porters never take the tier's lock, so a thread may wait for them while it holds it. It may not
+hold a lease then, since they may be waiting for room in the pool.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from weakref import ReferenceType, WeakMethod, ref
+
+import torch
+from torch import Tensor
+
+from swapstore.errors import SwapError
+from swapstore.log import logger, warn_once
+from swapstore.paging.device.backend import Backend, Event
+from swapstore.paging.device.porters import Porters, Trip
+from swapstore.paging.device.sums import LateSums
+from swapstore.sizes import GIB, format_size
+from swapstore.store import Access, BlockStore
+from swapstore.store.forecast import Forecast, Need, Tracked
+
+if TYPE_CHECKING:
+    from swapstore.paging.backing import Backing
+
+_MAX_WINDOW = GIB
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Slot(Tracked):
+    nbytes: int
+    tenant: ReferenceType[Backing]
+    memory: Tensor | None = None
+    upload: Trip | None = None
+    download: Trip | None = None
+    written: Event | None = None  # the end of the last write, while it is dirty
+    pins: int = 0
+
+
+class Tier:
+    def __init__(
+        self, blocks: BlockStore, backend: Backend, budget: int | None, register_pool: bool
+    ) -> None:
+        _, free, total = backend.memory()
+        self.device = backend.device
+        self.budget = budget or max(1, min(total // 4, free // 2))
+        self.limit = self.budget  # what is kept for later; lower once the card has run out
+        self.held_bytes = 0
+        self.stall_seconds = 0.0
+        self.sums = LateSums(backend)
+        self.uploads = Porters(backend, uploading=True)
+        self.downloads = Porters(backend, uploading=False)
+        self._backend = backend
+        self._blocks = blocks
+        self._lock = threading.RLock()
+        self._forecast: Forecast[Slot] = Forecast()
+        self._held: dict[Slot, None] = {}
+        self._ranking: list[Slot] = []
+        self._hints: deque[Slot] = deque()
+        self._orphans: deque[tuple[Slot, bool]] = deque()
+        self._pressed = self._warned = False
+        if register_pool:
+            self._register_pool()
+        blocks.on_close.callback(self._close)
+        observer = WeakMethod(self._note_shortage)  # it cannot be detached again
+        backend.on_out_of_memory(lambda: note() if (note := observer()) else None)
+
+    def resize(self, budget: int) -> None:
+        with self._lock:
+            self.budget = self.limit = budget
+
+    def slot_for(self, backing: Backing, earlier: Slot | None) -> Slot:
+        """Taking over an `earlier` slot, which is empty, takes over its place in the forecast."""
+        with self._lock:
+            self._tidy()
+            if earlier is None:
+                self._forecast.block_count += 1
+                return Slot(nbytes=backing.nbytes, tenant=ref(backing))
+            earlier.tenant = ref(backing)
+            return earlier
+
+    def abandon(self, slot: Slot, for_good: bool) -> None:
+        """Safe in a finalizer."""
+        self._orphans.append((slot, for_good))
+
+    @contextlib.contextmanager
+    def holding(self, accesses: dict[Backing, Access]) -> Iterator[dict[Backing, Tensor]]:
+        """The backings' bytes on the card, ready for kernels on the current stream."""
+        self._blocks.monitor.raise_if_closed()
+        pinned: list[Slot] = []
+        unwritten: list[Slot] = []
+        changing: list[Slot] = []
+        try:
+            with self._lock:
+                self._tidy()
+                for backing, access in accesses.items():
+                    pinned.append(slot := backing.slot)
+                    slot.pins += 1
+                    need = Need.NOTHING if access is Access.OVERWRITE else Need.CONTENTS
+                    self._forecast.record(slot, need, slot.nbytes)
+                for backing, access in accesses.items():
+                    if backing.slot.memory is None:
+                        self._make_room(backing.nbytes, horizon=-1)
+                        self._admit(backing, fetch=access is not Access.OVERWRITE)
+                        unwritten += [backing.slot] * (access is Access.OVERWRITE)
+                self._fetch_ahead()
+                memories = {b: self._ready(b, access) for b, access in accesses.items()}
+                changing = [b.slot for b, access in accesses.items() if access is not Access.READ]
+            yield memories
+            unwritten = []
+        finally:
+            with self._lock:
+                for slot in pinned:
+                    slot.pins -= 1
+                written = self._backend.record() if changing else None
+                for slot in changing:
+                    slot.written = written
+                for slot in unwritten:
+                    self._drop(slot)
+
+    def send_home(self, backing: Backing) -> None:
+        """Starts to copy a dirty backing to its block."""
+        with self._lock:
+            slot = backing.slot
+            if slot.written and not slot.download and not slot.nbytes:
+                slot.written = None
+            elif slot.written and not slot.download:
+                assert slot.memory is not None
+                slot.download = self.downloads.send(backing, slot.memory, slot.written)
+
+    def settle(self, backing: Backing) -> None:
+        """Returns once the block is up to date. If it raises, the card still has the bytes."""
+        self._blocks.monitor.raise_if_closed()
+        with self._lock:
+            slot = backing.slot
+            self._land(slot)  # one that failed unseen gets a second chance
+            if slot.written:
+                self.send_home(backing)
+                if error := self._land(slot):
+                    raise _afresh(error)
+
+    def evict(self, backing: Backing, keep_changes: bool = True) -> None:
+        self._blocks.monitor.raise_if_closed()
+        with self._lock:
+            if backing.slot.memory is not None:
+                if keep_changes:
+                    self.settle(backing)
+                self._drop(backing.slot)
+                self._forecast.look_again()
+
+    def prefetch(self, backings: Iterable[Backing]) -> None:
+        with self._lock:
+            self._tidy()
+            for backing in backings:
+                backing.slot.hinted_use = self._forecast.now + len(self._hints)
+                self._hints.append(backing.slot)
+            self._fetch_ahead()
+
+    def relieve(self) -> bool:
+        """Gives the card back all that is not in use, and keeps less from now on."""
+        with self._lock:
+            self._pressed = False
+            before = self.held_bytes
+            self._tidy()
+            for slot in [slot for slot in self._held if not slot.pins]:
+                self._remove(slot)
+            if self.held_bytes < before:
+                self.limit = min(self.limit, before // 2)
+            return self.held_bytes < before
+
+    def explain_shortage(self) -> str:
+        allocated, free, total = self._backend.memory()
+        return (
+            f"Of the {format_size(total)} on {self.device}, swapstore holds "
+            f"{format_size(self.held_bytes)} (device_memory is {format_size(self.budget)}). "
+            f"Other tensors, mostly activations, take "
+            f"{format_size(max(0, allocated - self.held_bytes))}, and torch's cache, CUDA and "
+            f"other processes {format_size(max(0, total - free - allocated))}. Offloading weights "
+            "does not shrink activations: use a smaller batch or shorter sequences, gradient "
+            "checkpointing or swapstore.offload_activations, or else lower device_memory."
+        )
+
+    def _register_pool(self) -> None:
+        arena = self._blocks.arena
+        if self._backend.register(arena.address, arena.size):
+            self._blocks.on_close.callback(self._backend.unregister, arena.address)
+            arena.locked = True
+        else:
+            warn_once(
+                f"The {format_size(arena.size)} pool could not be pinned for {self.device}, so "
+                "copies to the card are slower. A lower host_memory may help."
+            )
+
+    def _note_shortage(self) -> None:
+        """Some allocation is failing. If it is not one of ours, nothing can retry it."""
+        ours = self._lock._is_owned() or any(slot.pins for slot in list(self._held))  # type: ignore[attr-defined]
+        if not (ours or self._warned):
+            self._warned = True
+            logger.warning("The GPU ran out of memory. %s", self.explain_shortage())
+        self._pressed = True
+
+    def _close(self) -> None:
+        self.uploads.close()
+        self.downloads.close()
+        for slot in list(self._held):
+            self._drop(slot)
+
+    def _tidy(self) -> None:
+        while self._orphans:
+            slot, for_good = self._orphans.popleft()
+            slot.freed = for_good
+            self._forecast.block_count -= for_good
+            self._drop(slot)
+        if self._pressed:
+            self.relieve()
+
+    def _admit(self, backing: Backing, fetch: bool) -> None:
+        slot = backing.slot
+        slot.memory = self._backend.allocate(slot.nbytes)
+        self._held[slot], slot.filled = None, True
+        self.held_bytes += slot.nbytes
+        if fetch and slot.nbytes:
+            slot.upload = self.uploads.send(backing, slot.memory, self._backend.record())
+
+    def _ready(self, backing: Backing, access: Access) -> Tensor:
+        slot = backing.slot
+        for last_try in (False, True):  # the first may have been a prefetch, long ago
+            if not (trip := slot.upload):
+                break
+            if not trip.queued.is_set():
+                self.uploads.hurry(trip)
+                self._stall(trip.queued)
+            if not trip.error:
+                self._follow(trip)
+                break
+            self._drop(slot)
+            if last_try:
+                raise _afresh(trip.error)
+            self._admit(backing, fetch=access is not Access.OVERWRITE)
+        if access is not Access.READ:
+            self._land(slot)
+        assert slot.memory is not None
+        self._backend.use(slot.memory, access is not Access.READ)
+        return slot.memory
+
+    def _follow(self, upload: Trip) -> None:
+        if not upload.over.is_set():
+            assert upload.event
+            self._backend.wait(upload.event)
+
+    def _land(self, slot: Slot) -> BaseException | None:
+        """Waits for the slot's download, if it has one."""
+        if not (trip := slot.download):
+            return None
+        if not trip.over.is_set():
+            self.downloads.hurry(trip)
+            self._stall(trip.over)
+        slot.download = None
+        if not trip.error:
+            slot.written = None
+        return trip.error
+
+    def _stall(self, flag: threading.Event) -> None:
+        started = time.perf_counter()
+        with self._blocks.monitor.stall_label():
+            flag.wait()
+        self.stall_seconds += time.perf_counter() - started
+
+    def _drop(self, slot: Slot) -> None:
+        """Forgets the card's bytes, even if they are dirty."""
+        for porters, trip in ((self.uploads, slot.upload), (self.downloads, slot.download)):
+            if trip and not trip.over.is_set():
+                porters.cancel(trip)
+                trip.over.wait()
+        slot.upload = slot.download = slot.written = None
+        if (memory := slot.memory) is not None:
+            slot.memory, slot.filled = None, False
+            self.held_bytes -= slot.nbytes
+            del self._held[slot]
+            self._backend.release(memory)
+
+    def _remove(self, slot: Slot) -> None:
+        if (backing := slot.tenant()) is not None:
+            self.settle(backing)
+        self._drop(slot)
+
+    def _make_room(self, nbytes: int, horizon: int) -> bool:
+        """Spares what is needed within `horizon` accesses. Only a demand (-1) waits for a copy."""
+        forecast, fresh, leaving = self._forecast, False, 0
+        while self.held_bytes + nbytes - leaving > self.limit:
+            if not self._ranking:
+                if fresh:
+                    break
+                self._ranking, fresh = self._rank(), True
+                continue
+            slot = self._ranking.pop()
+            if slot.memory is None or slot.pins or forecast.distance(slot) <= horizon:
+                continue
+            backing = slot.tenant()
+            if horizon >= 0 and backing is not None and _is_busy(slot):
+                self.send_home(backing)
+                leaving += slot.nbytes
+            else:
+                self._remove(slot)
+        # One sort serves a few evictions.
+        del self._ranking[: -max(1, len(self._held) // 32)]
+        return self.held_bytes + nbytes <= self.limit
+
+    def _rank(self) -> list[Slot]:
+        """The best victim last. One that is still on its way would have to be waited for."""
+        distance = self._forecast.distance
+        horizon = self._forecast.horizon
+        return sorted(
+            self._held, key=lambda s: (distance(s) > horizon and not _is_busy(s), distance(s))
+        )
+
+    def _fetch_ahead(self) -> None:
+        forecast, hints = self._forecast, self._hints
+        with contextlib.suppress(torch.OutOfMemoryError, SwapError):  # a demand will report it
+            while hints:
+                slot = hints[0]
+                horizon = forecast.distance(slot) + len(hints)
+                if slot.hinted_use is not None and not self._fetch(slot, horizon):
+                    break
+                hints.popleft()
+            while expected := forecast.upcoming(min(self.limit // 2, _MAX_WINDOW)):
+                slot, distance, _ = expected
+                if slot.nbytes <= self.limit // 2 and not self._fetch(slot, distance):
+                    break
+                forecast.pass_upcoming()
+
+    def _fetch(self, slot: Slot, horizon: int) -> bool:
+        backing = slot.tenant()
+        if slot.filled or backing is None or backing.is_unsettled or backing.block.blank:
+            return True
+        if room := self._make_room(slot.nbytes, horizon):
+            self._admit(backing, fetch=True)
+        return room
+
+
+def _is_busy(slot: Slot) -> bool:
+    if slot.written:
+        return not (slot.download and slot.download.over.is_set() and not slot.download.error)
+    return bool(slot.upload and not slot.upload.over.is_set())
+
+
+def _afresh(error: BaseException) -> BaseException:
+    """The trip keeps the original, whose traceback would keep the caller's tensors alive."""
+    return type(error)(*error.args) if isinstance(error, SwapError) else error
