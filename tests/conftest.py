@@ -1,8 +1,15 @@
 import ctypes
+import functools
 
+import mock_device
 import pytest
+import torch
+from device_twin import Twin
 
 import swapstore
+from swapstore.paging import device
+from swapstore.paging.backing import copy_limit
+from swapstore.paging.device.tier import Tier
 from swapstore.store.residency import Residency
 
 
@@ -30,3 +37,54 @@ def open_store(tmp_path):
     yield opener
     for store in stores:
         store.close()
+
+
+ON_ACCELERATORS = [
+    pytest.param("mock", marks=pytest.mark.mock),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=["twin", *ON_ACCELERATORS])
+def card(request, monkeypatch):
+    """A device with a tier, which is torch's default device for the test.
+
+    "twin" gives the CPU a tier. "mock" is the same twin under another device's label.
+    """
+    yield from _computing_on(request, monkeypatch)
+
+
+@pytest.fixture(params=["pool", "twin", *ON_ACCELERATORS])
+def anywhere(request, monkeypatch):
+    """As `card`, and also the plain CPU, which computes in the pool."""
+    yield from _computing_on(request, monkeypatch)
+
+
+def _computing_on(request, monkeypatch):
+    kind = request.param
+    for marker in request.node.iter_markers("not_on"):
+        if kind in marker.args:
+            pytest.skip(marker.kwargs["reason"])
+    if kind == "twin":
+        monkeypatch.setitem(device.BACKENDS, "cpu", Twin)
+    elif kind == "mock":
+        mock_device.install()
+        twin = functools.partial(Twin, host_view=mock_device.as_cpu)
+        monkeypatch.setitem(device.BACKENDS, "mock", twin)
+    elif kind == "cuda":
+        if not torch.cuda.is_available():
+            pytest.fail("torch sees no GPU")
+        monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+    # By default as large as the pool, so that a test pages on the card if it does in the pool.
+    def sized_tier(blocks, backend, budget, **options):
+        return Tier(blocks, backend, budget or copy_limit(blocks), **options)
+
+    monkeypatch.setattr(device, "Tier", sized_tier)
+    if kind in ("pool", "twin"):
+        yield torch.device("cpu")
+        return
+    torch.set_default_device(kind)
+    yield device.resolve(kind)
+    torch.set_default_device(None)

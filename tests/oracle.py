@@ -62,7 +62,8 @@ def mlp(width=128, depth=24, seed=0):
 
 
 def batch(step, width=128, dtype=torch.float32):
-    return torch.randn(8, width, generator=torch.Generator().manual_seed(step)).to(dtype)
+    values = torch.randn(8, width, generator=torch.Generator().manual_seed(step), device="cpu")
+    return values.to(torch.get_default_device(), dtype)
 
 
 def loss_of(model, step, width=128, dtype=torch.float32):

@@ -1,0 +1,315 @@
+import copy
+import gc
+import threading
+
+import pytest
+import torch
+from device_twin import Twin
+from oracle import (
+    assert_same,
+    assert_same_gradients,
+    assert_same_weights,
+    assert_went_to_disk,
+    loss_of,
+    mlp,
+    weight_bytes,
+)
+from runs import Run, assert_same_state
+from torch import nn
+
+import swapstore
+from swapstore.paging import device
+from swapstore.paging.device.porters import Porters
+from swapstore.paging.device.sums import LateSums
+from swapstore.paging.device.tier import Tier
+from swapstore.store import blocks_of
+
+twin_only = pytest.mark.not_on("cuda", reason="it steers the twin")
+labelled = pytest.mark.not_on("twin", reason="the twin's tensors are labelled cpu")
+
+
+def tier_of(model):
+    return next(model.parameters())._backing.tier
+
+
+def train(model, optimizer, steps=3, accumulate=1):
+    dtype = next(model.parameters()).dtype
+    for step in range(steps):
+        optimizer.zero_grad()
+        for part in range(accumulate):
+            loss_of(model, 10 * step + part, dtype=dtype).backward()
+        optimizer.step()
+    return model
+
+
+def sgd(model, **options):
+    return train(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("budget", ["192KiB", "64MiB"])
+def test_adams_new_weights_replace_those_on_the_card(card, open_store, dtype, budget):
+    store = open_store("512KiB")
+    model, plain = swapstore.offload(mlp().to(dtype), store, card, budget), mlp().to(dtype)
+    for each in (model, plain):
+        train(each, swapstore.AdamW(each.parameters()), accumulate=2)
+    assert_same_weights(model, plain)
+    assert_same_gradients(model, plain)
+    assert_went_to_disk(store)
+    assert tier_of(model).uploads.moved_bytes >= 3 * weight_bytes(model)
+
+
+def test_clipping_uses_the_cards_norms_and_fetches_them_once(card, open_store, monkeypatch):
+    model, plain = swapstore.offload(mlp(), open_store(), card, "16MiB"), mlp()
+    fetches, fetch = [], LateSums.fetch
+    monkeypatch.setattr(LateSums, "fetch", lambda self: fetches.append(fetch(self)))
+    loss = loss_of(model, 0)
+    tier = tier_of(model)
+    stalled = tier.stall_seconds
+    loss.backward()
+    assert (fetches, tier.stall_seconds) == ([], stalled)
+    norm = swapstore.clip_grad_norm_(model.parameters(), 0.1)
+    assert (len(fetches), tier.stall_seconds) == (1, stalled)
+    loss_of(plain, 0).backward()
+    assert_same(norm, nn.utils.clip_grad_norm_(plain.parameters(), 0.1), rtol=1e-5)
+    assert_same_gradients(model, plain, rtol=1e-5)
+
+
+def test_weights_that_fit_stay_on_the_card(card, open_store):
+    model = swapstore.offload(mlp(), open_store("256KiB"), card, "2MiB").requires_grad_(False)
+    for step in range(4):
+        assert_same(loss_of(model, step), loss_of(mlp(), step))
+    tier_of(model).uploads.close()
+    assert tier_of(model).uploads.moved_bytes == weight_bytes(model)
+
+
+@twin_only
+def test_the_budget_holds_and_copies_are_asked_for_ahead(card, open_store, monkeypatch):
+    model = swapstore.offload(mlp(), open_store("512KiB"), card, "400KiB")
+    optimizer, tier = swapstore.AdamW(model.parameters()), tier_of(model)
+    train(model, optimizer)
+    uploads, admit = [], Tier._admit
+
+    def noting(self, backing, fetch):
+        uploads.extend([backing.slot.pins] * fetch)
+        admit(self, backing, fetch)
+
+    monkeypatch.setattr(Tier, "_admit", noting)
+    train(model, optimizer)
+    assert tier._backend.peak <= 400 << 10
+    assert len(uploads) > 3 * 96
+    assert sum(map(bool, uploads)) < len(uploads) / 10  # those that an operation had to ask for
+
+
+WAITS = {
+    "for an upload": (Tier, "_follow", lambda self, upload: None),
+    "for a copy, before its lease ends": (Porters, "_see_it_through", lambda self, copied: None),
+    "for a download": (Tier, "settle", lambda self, backing: self.send_home(backing)),
+    "for the kernels, before a copy": (Twin, "record", lambda self: Twin.long_ago),
+}
+
+
+@twin_only
+@pytest.mark.parametrize("wait", [None, *WAITS])
+def test_removing_a_wait_gives_wrong_numbers(card, open_store, monkeypatch, wait):
+    monkeypatch.setattr(Twin, "delay", 0.004)
+    model = swapstore.offload(mlp(depth=3), open_store("256KiB"), card, "140KiB")
+    monkeypatch.setattr(Twin, "long_ago", tier_of(model)._backend.record(), raising=False)
+    if wait:
+        monkeypatch.setattr(*WAITS[wait])
+    pairs = zip(sgd(model).parameters(), sgd(mlp(depth=3)).parameters(), strict=True)
+    assert all(torch.equal(*pair) for pair in pairs) == (wait is None)
+
+
+@twin_only
+def test_out_of_memory_drops_the_cache_and_retries(card, open_store, monkeypatch):
+    monkeypatch.setattr(Twin, "enforced", True)
+    model = swapstore.offload(mlp(), open_store(), card, "900KiB")
+    tier = tier_of(model)
+    loss_of(model, 0)
+    tier._backend.foreign = 700 << 10
+    assert_same_weights(sgd(model), sgd(mlp()))
+    assert tier.held_bytes <= 324 << 10
+
+    tier._backend.foreign = 1000 << 10
+    with pytest.raises(torch.OutOfMemoryError) as error:
+        loss_of(model, 0)
+    for part in ("The twin is out", "swapstore holds", "activations, take 1000 KiB", "smaller"):
+        assert part in str(error.value)
+    tier._backend.foreign = 0
+    assert_same_weights(model, sgd(mlp()))
+
+
+@twin_only
+def test_out_of_memory_in_an_ordinary_operation(card, open_store, monkeypatch, caplog):
+    monkeypatch.setattr(Twin, "enforced", True)
+    model = swapstore.offload(mlp(), open_store(), card, "900KiB")
+    loss_of(model, 0)
+    with pytest.raises(torch.OutOfMemoryError):
+        tier_of(model)._backend.demand(500 << 10)
+    assert "swapstore holds" in caplog.text
+    loss_of(model, 0)
+    tier_of(model)._backend.demand(500 << 10)  # the user's second try finds room
+
+
+@pytest.mark.gpu
+def test_out_of_memory_on_a_real_card(open_store):
+    torch.cuda.empty_cache()
+    with swapstore.building(open_store("512MiB"), "cuda", "1GiB"):
+        model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(12)))
+    with torch.no_grad():
+        model(torch.ones(4096, device="cuda"))
+        inputs = torch.ones(1 << 15, 4096, device="cuda")
+        ballast = torch.empty(
+            torch.cuda.mem_get_info()[0] - (256 << 20), dtype=torch.uint8, device=0
+        )
+        model[0](inputs)  # its 512 MiB result fits only without the cached weights
+        with pytest.raises(torch.OutOfMemoryError, match="swapstore holds"):
+            model[0](inputs.expand(64, -1, -1))
+    del ballast
+
+
+@twin_only
+def test_the_default_budget_and_the_summary(card, open_store, monkeypatch, caplog):
+    monkeypatch.setattr(device, "Tier", Tier)
+    with caplog.at_level("INFO", "swapstore"):
+        swapstore.offload(mlp(), open_store(), card)
+    assert f"up to 256 KiB on {card}" in caplog.text
+
+
+@twin_only
+def test_a_pool_that_cannot_be_registered_still_works(card, open_store, monkeypatch, caplog):
+    monkeypatch.setattr(Twin, "register", lambda *_: False)
+    model = swapstore.offload(mlp(depth=3), open_store(f"{700 + len(str(card))}KiB"), card)
+    assert "could not be pinned" in caplog.text
+    assert_same_weights(sgd(model), sgd(mlp(depth=3)))
+
+
+def test_closing_gives_everything_back(card, open_store):
+    store = open_store()
+    model = swapstore.offload(mlp(), store, card, "16MiB")
+    loss_of(model, 0).backward()
+    tier = tier_of(model)
+    store.close()
+    assert (tier.held_bytes, getattr(tier._backend, "registered", None)) == (0, None)
+    assert not [thread for thread in threading.enumerate() if thread.name == "swapstore-porter"]
+    with pytest.raises(swapstore.StorageError, match="closed"):
+        loss_of(model, 0)
+
+
+def test_a_deleted_model_leaves_the_card(card, open_store):
+    store = open_store()
+    model = sgd(swapstore.offload(mlp(depth=3), store, card, "16MiB"))
+    tier = tier_of(model)
+    tier.uploads.close(), tier.downloads.close()
+    del model
+    gc.collect()
+    tier.prefetch([])
+    assert (tier.held_bytes, store.stats().stored_bytes) == (0, 0)
+
+
+def test_a_failed_copy_raises_and_loses_nothing(card, open_store, monkeypatch):
+    store = open_store()
+    model, plain = swapstore.offload(mlp(), store, card, "300KiB"), mlp()
+    with torch.no_grad():
+        model[0].weight.add_(1), plain[0].weight.add_(1)
+
+    def full(*arguments):
+        raise swapstore.StorageError("the disk is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(blocks_of(store), "lease", full)
+        for use in (model[0].weight.tolist, lambda: loss_of(model, 0)):
+            with pytest.raises(swapstore.StorageError, match="the disk is full"):
+                use()
+    assert_same_weights(sgd(model), sgd(plain))
+
+
+def test_threads_share_a_tier(card, open_store):
+    store = open_store("512KiB")
+    models = [swapstore.offload(mlp(depth=6, seed=s), store, card, "300KiB") for s in range(3)]
+
+    def work(model):
+        with card:
+            sgd(model)
+
+    threads = [threading.Thread(target=work, args=(model,)) for model in models]
+    for thread in threads:
+        thread.start()
+    for seed, (thread, model) in enumerate(zip(threads, models, strict=True)):
+        thread.join()
+        assert_same_weights(model, sgd(mlp(depth=6, seed=seed)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("optimizer", [swapstore.AdamW, torch.optim.AdamW])
+def test_a_checkpoint_resumes_exactly(card, open_store, tmp_path, dtype, optimizer):
+    run = Run(open_store("512KiB"), dtype, optimizer).train(2).save(tmp_path / "saved")
+    expected = run.train(2).state()
+    assert_same_state(run.load(tmp_path / "saved").train(2).state(), expected)
+    for store in (open_store(), None):
+        fresh = Run(store, dtype, optimizer, seed=1).load(tmp_path / "saved")
+        assert_same_state(fresh.train(2).state(), expected)
+
+
+@labelled
+def test_moving_a_model_moves_no_bytes(card, open_store):
+    with torch.device("cpu"):
+        store, plain = open_store(), mlp().append(nn.BatchNorm1d(128))
+        model = swapstore.offload(copy.deepcopy(plain), store)
+        optimizers = [swapstore.AdamW(each.parameters()) for each in (model, plain)]
+        train(model, optimizers[0]), train(plain, optimizers[1])
+    store.flush()
+    before, parameters = store.stats(), list(model.parameters())
+    model.to(card), plain.to(card)
+    after = store.stats()
+    assert (after.requests, after.stored_bytes) == (before.requests, before.stored_bytes)
+    assert tier_of(model).uploads.moved_bytes == 0
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    tensors = [*parameters, *(p.grad for p in parameters), *model.buffers()]
+    assert {tensor.device for tensor in tensors} == {card}
+    assert repr(model[1].bias) == repr(plain[1].bias)
+    train(model, optimizers[0]), train(plain, optimizers[1])
+    assert_same_weights(model.cpu(), plain.cpu())
+
+
+@labelled
+def test_a_state_dict_taken_before_the_move_keeps_its_values(card, open_store):
+    with torch.device("cpu"):
+        model, expected = swapstore.offload(mlp(depth=3), open_store()), mlp(depth=3).state_dict()
+    earlier = model.state_dict()
+    earlier_weight = earlier["3.weight"]
+    model.to(card)
+    earlier_weight.zero_(), expected["3.weight"].zero_()
+    assert model[3].weight.any()
+    sgd(model)
+    assert_same_state(dict(earlier), dict(expected))
+
+
+@labelled
+def test_building_initialises_as_on_the_cpu_and_then_moves(card, open_store):
+    with torch.device("cpu"):
+        with swapstore.building(open_store(), device=card.type, device_memory="1MiB"):
+            model = mlp().append(nn.BatchNorm1d(128))
+        plain = mlp().append(nn.BatchNorm1d(128)).to(card)
+    assert tier_of(model).budget == 1 << 20
+    assert_same_weights(sgd(model), sgd(plain))
+    assert_same_weights(swapstore.materialize(model), plain)
+    with pytest.raises(RuntimeError, match="same device"):
+        swapstore.offload(model, open_store())(torch.ones(2, 128, device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "gpu"}, "is not a device"),
+        ({"device": "meta"}, "is not supported"),
+        ({"device": "cuda:99"}, "cannot be used"),
+        ({"device_memory": "1GiB"}, "needs a GPU"),
+    ],
+)
+def test_bad_devices_are_refused_before_anything_is_paged(open_store, options, message):
+    model = mlp(depth=1)
+    with pytest.raises(swapstore.ConfigError, match=message):
+        swapstore.offload(model, open_store(), **options)
+    assert type(model[0].weight) is nn.Parameter
