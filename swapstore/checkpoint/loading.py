@@ -17,6 +17,7 @@ from swapstore.checkpoint.targets import Mismatch, Targets
 from swapstore.checkpoint.values import MALFORMED, Path, decode, tensor_key
 from swapstore.errors import ConfigError, CorruptionError, SwapError
 from swapstore.optim import Adam
+from swapstore.paging.optimizer_state import unfinished_steps
 
 
 def load_checkpoint(
@@ -97,6 +98,7 @@ class _Plan:
         if self._optimizer is not None and self._manifest.optimizer:
             optimizers.reorder(values["optimizer"], self._positions)
             optimizers.install(self._optimizer, values["optimizer"], self._manifest.optimizer)
+            unfinished_steps.discard(self._optimizer)
         if "gradients" in values:
             for name, parameter in names.parameters(self._model).items():
                 parameter.grad = values["gradients"].get(name)

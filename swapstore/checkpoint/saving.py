@@ -16,8 +16,9 @@ from swapstore.checkpoint.crew import working
 from swapstore.checkpoint.manifest import Manifest, OptimizerRecord, Tree, serialize
 from swapstore.checkpoint.values import Path, encode
 from swapstore.checkpoint.writer import FileWriter, Section
-from swapstore.errors import ConfigError, StorageError
+from swapstore.errors import ConfigError, StorageError, SwapError
 from swapstore.paging import is_paged
+from swapstore.paging.optimizer_state import unfinished_steps
 from swapstore.sizes import format_size
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -52,6 +53,11 @@ def save(
     model = names.unwrapped(model)
     for blocks in {p._backing.blocks for p in model.parameters() if is_paged(p)}:
         blocks.finish_updates()
+    if optimizer in unfinished_steps:
+        raise SwapError(
+            "Nothing was saved: the optimizer's last step was cut short, and may have changed "
+            "only some of the state. Resume from an earlier checkpoint."
+        )
 
     weights, gradients, extras = (
         Section(name, _dotted) for name in ("model", "gradients", "extra")

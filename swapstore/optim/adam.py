@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from swapstore.errors import ConfigError
+from swapstore.errors import ConfigError, SwapError
 from swapstore.kernels import AdamArguments, AdamSettings
 from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.state import (
@@ -29,6 +29,7 @@ from swapstore.optim.state import (
 from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
 from swapstore.paging import internals, is_paged
 from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient, square_sum
+from swapstore.paging.optimizer_state import unfinished_steps
 from swapstore.paging.tensor import can_be_paged
 from swapstore.store import BlockStore, Update
 
@@ -132,8 +133,16 @@ class Adam(torch.optim.Adam):
             else:
                 immediate.append((operands, settings))
 
+        untouched = self not in unfinished_steps
+        unfinished_steps.add(self)
         for blocks, updates in deferred.items():
-            blocks.update(updates, key=id(self))
+            try:
+                blocks.update(updates, key=id(self))
+            except SwapError:
+                if untouched:  # a store takes all of its updates or none
+                    unfinished_steps.discard(self)
+                raise
+            untouched = False
         for operands, settings in immediate:
             if operands[0].dtype in FORMATS:
                 update_now(operands, AdamArguments(settings))
@@ -144,6 +153,7 @@ class Adam(torch.optim.Adam):
         for parameter in parameters:
             self.state[parameter]["step"] += 1
             self._watch_for_edits(parameter)
+        unfinished_steps.discard(self)
 
     def _watch_for_edits(self, parameter: Tensor) -> None:
         state = self.state.get(parameter, {})

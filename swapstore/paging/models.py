@@ -217,7 +217,8 @@ def _summarize(models: list[nn.Module], store: Store) -> None:
     blocks = blocks_of(store)
     files = blocks.drives.files
     where = ", ".join(repr(str(file.folder)) for file in files) or "RAM only"
-    pool = f"{format_size(blocks.budget)} pool, {'pinned' if blocks.arena.locked else 'not pinned'}"
+    loose = "not pinned (slower if the system swaps it out; see ulimit -l)"
+    pool = f"{format_size(blocks.budget)} pool, {'pinned' if blocks.arena.locked else loose}"
     direct = "direct" if all(file.direct for file in files) else "buffered"
     io = f"{blocks.pipeline.backend}, {direct}" if files else "none"
     tiers = dict.fromkeys(p._backing.tier for p in paged if p._backing.tier)

@@ -5,18 +5,31 @@ operation on a paged tensor produces it, so dispatch cannot, and it is collected
 """
 
 import functools
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from swapstore.paging import internals
 from swapstore.paging.tensor import PagedTensor, can_be_paged, is_paged, page_copy, span_bytes
+
+# Those whose last step began to change things and has not ended. Their state must not be saved.
+unfinished_steps: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 @functools.cache
 def hook_optimizers() -> None:
     register_optimizer_step_pre_hook(_page_state)  # type: ignore[no-untyped-call,unused-ignore]
+    register_optimizer_step_post_hook(_end_step)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+@internals.never_compiled
+def _end_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    unfinished_steps.discard(optimizer)
 
 
 @internals.never_compiled
@@ -29,6 +42,7 @@ def _page_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) 
             for value in state.values():
                 if type(value) is Tensor and _can_move(value, parameter):
                     _page_in_place(value, parameter)
+    unfinished_steps.add(optimizer)
 
 
 def _can_move(value: Tensor, parameter: Tensor) -> bool:

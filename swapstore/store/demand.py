@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 
 from swapstore.aio import Pipeline
-from swapstore.errors import BudgetError
+from swapstore.errors import BudgetError, CorruptionError
 from swapstore.sizes import MIB, format_size
 from swapstore.store.blocks import Segment
 from swapstore.store.drives import DiskFullError
@@ -109,6 +109,9 @@ class Demand:
                     self._start(update, False, homeless)
                 except BudgetError:
                     raise disk_full from None
+            except CorruptionError as error:
+                if not (update.job or update.done):
+                    self._updater.abandon(update, error)
         elif update.job:
             self._pipeline.hurry(update.job)
         while not update.done:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from swapstore.aio import READ, SUM, WRITE, Failure, Job, Kernel, Operand, Pipeline
+from swapstore.errors import StorageError
 from swapstore.store.blocks import Block, Fate, Segment
 from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.residency import Residency
@@ -161,6 +162,18 @@ class Updater:
         for block in update.blocks:
             if block.segment.slab is None:
                 block.segment.job = update.job
+
+    def abandon(self, update: Update, cause: StorageError) -> None:
+        """For one that can never start. Left pending, it would keep its blocks from being reused."""
+        update.done = True
+        del self.unfinished[update]
+        for block, written in zip(update.blocks, update.written, strict=True):
+            block.update, block.segment.awaits_update = None, False
+            if written:
+                block.set_blank(False)
+                block.lose(cause)
+            if block.fate is not Fate.KEEP:
+                self._seal_fate(block)
 
     def start_releasing(self) -> bool:
         """Starts the updates whose end will free a block, and says whether there were any."""

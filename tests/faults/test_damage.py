@@ -154,3 +154,16 @@ def test_a_step_on_bad_gradients_touches_no_state(open_store, recipe, bad):
         job.optimizer.step()
     job.check()
     job.train(2).check()
+
+
+@pytest.mark.parametrize("recipe", ["fp32", "bf16"])
+def test_a_load_recovers_from_an_update_on_a_damaged_slab(open_store, tmp_path, recipe):
+    job = Job(open_store("512KiB"), recipe).train(1)
+    swapstore.save_checkpoint(tmp_path / "saved", job.model, job.optimizer)
+    job.backward()
+    flip(job, job.optimizer.state[job.model[0].bias]["exp_avg"], None)
+    job.optimizer.step()
+    with pytest.raises(CorruptionError):
+        job.backward()
+    swapstore.load_checkpoint(tmp_path / "saved", job.model, job.optimizer)
+    job.train().check()

@@ -103,6 +103,7 @@ def test_mlock_refused(said, open_store):
     finally:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
     assert len(lines) == 1
+    assert "slower" in lines[0]
 
 
 def test_a_folder_on_tmpfs(said, open_store):
