@@ -116,8 +116,7 @@ class Twin:
                 continue
             time.sleep(self.delay * chance.uniform(0.25, 1))
             if after.serial > self._last_write.get(id(card), -1):
-                ends = [self._host_view(tensor).data_ptr() for tensor in (target, source)]
-                ctypes.memmove(*ends, len(target))
+                ctypes.memmove(self._address(target), self._address(source), len(target))
             else:
                 self._poison(target)
             del target, source, card
@@ -125,4 +124,7 @@ class Twin:
 
     def _poison(self, memory):
         if len(memory):
-            ctypes.memset(self._host_view(memory).data_ptr(), POISON, len(memory))
+            ctypes.memset(self._address(memory), POISON, len(memory))
+
+    def _address(self, memory):
+        return (memory if memory.is_cpu else self._host_view(memory)).data_ptr()

@@ -23,12 +23,14 @@ from swapstore.optim.state import (
     Donated,
     LastWritten,
     complete_state,
+    fingerprint_of,
     new_state,
     state_dtypes,
 )
 from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
 from swapstore.paging import internals, is_paged
-from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient, square_sum
+from swapstore.paging.backing import Backing
+from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient
 from swapstore.paging.optimizer_state import unfinished_steps
 from swapstore.paging.tensor import can_be_paged
 from swapstore.store import BlockStore, Update
@@ -110,6 +112,7 @@ class Adam(torch.optim.Adam):
         arguments: dict[AdamSettings, AdamArguments] = {}
         deferred: dict[BlockStore, list[Update]] = {}
         immediate: list[tuple[list[Tensor], AdamSettings]] = []
+        on_cards: list[Backing] = []
         alive = []  # temporary gradients must outlive the queueing of their updates
         for parameter, group in work:
             state = self.state[parameter]
@@ -129,6 +132,8 @@ class Adam(torch.optim.Adam):
                 if settings not in arguments:
                     arguments[settings] = AdamArguments(settings)
                 update = deferred_update(operands, arguments[settings])
+                if operands[0]._backing.tier:
+                    on_cards += [t._backing for t in (operands[0], *operands[2:])]
                 deferred.setdefault(operands[0]._backing.blocks, []).append(update)
             else:
                 immediate.append((operands, settings))
@@ -143,6 +148,8 @@ class Adam(torch.optim.Adam):
                     unfinished_steps.discard(self)
                 raise
             untouched = False
+        for backing in on_cards:
+            backing.after_writing()
         for operands, settings in immediate:
             if operands[0].dtype in FORMATS:
                 update_now(operands, AdamArguments(settings))
@@ -188,7 +195,7 @@ class Adam(torch.optim.Adam):
             if edits := self._edits_of(parameter):
                 remainder = new_state(parameter, _REMAINDER, remainder.dtype).copy_(remainder)
                 edits.void_edited(parameter, remainder)
-            return state | {_REMAINDER: remainder, _FINGERPRINT: square_sum(parameter)}
+            return state | {_REMAINDER: remainder, _FINGERPRINT: fingerprint_of(parameter)}
 
     def state_dict(self) -> dict[str, Any]:
         def settle(_: object, packed: dict[str, Any]) -> None:

@@ -86,6 +86,11 @@ def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> l
     return tensors
 
 
+def fingerprint_of(parameter: Tensor) -> float:
+    """The same on any device: a card would round its own sum differently."""
+    return square_sum(parameter if is_paged(parameter) else parameter.cpu())
+
+
 class LastWritten:
     """A bf16 weight as Adam left it. Where the user has changed it since, its remainder is void.
     Elsewhere it must stay, or a `clamp_` after every step would erase all updates smaller than
@@ -111,7 +116,7 @@ class LastWritten:
             place = parameter.stride(), parameter.storage_offset()
             if same_place and place == (self._layout.stride(), self._offset):
                 return False
-        return self._fingerprint is None or self._fingerprint != square_sum(parameter)
+        return self._fingerprint is None or self._fingerprint != fingerprint_of(parameter)
 
     def void_edited(self, parameter: Tensor, remainder: Tensor) -> None:
         values = self._values

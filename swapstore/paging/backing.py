@@ -231,6 +231,7 @@ class Backing:
     ) -> None:
         if source.is_cpu:
             self.blocks.write(self.block, first, end, source.data_ptr(), source, cache, inspect)
+            self.after_writing()
             return
         assert inspect is None
         for start, part in _tiles_of(source, first, end):
@@ -264,6 +265,11 @@ class Backing:
         if self.tier and self.loan is None:
             self.tier.evict(self)
 
+    def after_writing(self) -> None:
+        """Any operation since `before_writing` may have prefetched the old bytes to the card."""
+        if self.tier:
+            self.tier.evict(self)
+
     def before_changing(self) -> None:
         self.square_sum = self.pickled = None
         if self.snapshots:
@@ -279,6 +285,7 @@ class Backing:
             self.tier.evict(self, keep_changes=False)
         self.scale, self.heir = 1.0, None
         self.blocks.clear(self.block)
+        self.after_writing()
 
     def borrow(self, memory: torch.Tensor) -> None:
         """Uses an ordinary tensor's bytes for as long as that tensor can still change them."""

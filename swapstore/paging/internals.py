@@ -220,13 +220,15 @@ def never_compiled(function: F) -> F:
 _library = torch.library.Library("aten", "IMPL")
 
 
-def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Has `check(target, value)` called for `target.data = value`, if either is a subclass."""
+def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Has `check(target, value)` called for `target.data = value`, if either is a subclass.
+
+    It may allow the assignment, or leave the decision to torch.
+    """
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def compatible(target: torch.Tensor, value: torch.Tensor) -> Any:
-        check(target, value)
-        return decompose(operator, (target, value), {})
+        return check(target, value) or decompose(operator, (target, value), {})
 
     _library.impl(operator, compatible, "PythonTLSSnapshot")
 
