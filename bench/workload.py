@@ -35,6 +35,8 @@ def parse_options() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--host-memory", default="512MiB")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device-memory", help="swapstore's budget on the GPU")
     parser.add_argument("--sub-group", type=float, default=1e7, help="DeepSpeed's sub_group_size")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the drive to measure")
     return parser.parse_args()
@@ -86,7 +88,8 @@ def offload_config(options: argparse.Namespace, folder: str) -> dict:
 def on_swapstore(options: argparse.Namespace, folder: str):
     import swapstore
 
-    with swapstore.building(swapstore.Store(folder, options.host_memory)):
+    store = swapstore.Store(folder, options.host_memory)
+    with swapstore.building(store, options.device, options.device_memory):
         model = make_model(options)
     return model, swapstore.initialize(model=model, config=offload_config(options, folder))[0]
 
@@ -96,6 +99,7 @@ def on_deepspeed(options: argparse.Namespace, folder: str):
     with socket.create_server(("127.0.0.1", 0)) as free_port:
         os.environ["MASTER_PORT"] = str(free_port.getsockname()[1])
     os.environ.update(MASTER_ADDR="127.0.0.1", WORLD_SIZE="1", RANK="0", LOCAL_RANK="0")
+    os.environ["DS_ACCELERATOR"] = options.device
     import deepspeed
 
     config = offload_config(options, folder) | {"aio": {"block_size": 2**20, "queue_depth": 32}}
@@ -120,7 +124,7 @@ def on_deepspeed(options: argparse.Namespace, folder: str):
 def trainer(options: argparse.Namespace, folder: str):
     """Returns the model, and a function that takes one step on a list of micro-batches."""
     if options.system == "torch":
-        model = make_model(options)
+        model = make_model(options).to(options.device)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
 
         def plain_step(batches):
@@ -156,9 +160,10 @@ def main() -> None:
         model, step = trainer(options, folder)
         for _ in range(options.steps):
             shape, count = (1, options.tokens), options.accumulate
-            losses += step(
-                [torch.randint(VOCABULARY, shape, generator=generator) for _ in range(count)]
-            )
+            batches = [torch.randint(VOCABULARY, shape, generator=generator) for _ in range(count)]
+            losses += step([ids.to(options.device) for ids in batches])
+            if options.device == "cuda":
+                torch.cuda.synchronize()
             clock.append(time.perf_counter())
             traffic.append(kernel_counter("io", "read_bytes") + kernel_counter("io", "write_bytes"))
     times = [end - start for start, end in itertools.pairwise(clock[UNTIMED_STEPS - 1 :])]

@@ -24,7 +24,10 @@ from torch import Tensor, UntypedStorage
 
 from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.device import tier_for
 from swapstore.paging.footprints import Footprint, Layout
+from swapstore.paging.operands import can_lease
+from swapstore.paging.tensor import alias_like
 from swapstore.sizes import KIB, MIB
 from swapstore.store import Store, blocks_of
 
@@ -45,25 +48,32 @@ def offload_activations(store: Store) -> AbstractContextManager[None]:
     return _Context(store)
 
 
-# These three are the only places where bytes move between a device and the store.
-
-
 def _put(store: Store, flat: Tensor, name: str) -> Backing:
-    backing = Backing(store, flat.nbytes, name, "activations")
-    backing.write(0, flat.nbytes, flat.cpu())
+    tier = tier_for(store, flat.device)
+    backing = Backing(store, flat.nbytes, name, "activations", tier=tier)
+    if tier and can_lease([paged := alias_like(backing, flat)]):
+        paged.copy_(flat)
+        tier.send_home(backing)
+    else:
+        backing.write(0, flat.nbytes, flat)
     return backing
 
 
 def _get(backing: Backing, device: torch.device) -> Tensor:
     heap.note_traffic(backing.nbytes)
-    flat = new_bytes(backing.nbytes)
+    flat = new_bytes(backing.nbytes, device)
+    if backing.tier and can_lease([paged := alias_like(backing, flat)]):
+        return flat.copy_(paged)
     backing.read(0, backing.nbytes, flat)
-    return flat.to(device)
+    return flat
 
 
-def _prefetch(backings: Sequence[Backing], device: torch.device) -> None:
+def _prefetch(backings: Sequence[Backing]) -> None:
     """Soonest needed first."""
-    backings[0].blocks.prefetch([backing.block for backing in backings])
+    first = backings[0]
+    first.blocks.prefetch([b.block for b in backings if not (b.tier and b.slot.filled)])
+    if first.tier:
+        first.tier.prefetch(backing for backing in backings if backing.tier is first.tier)
 
 
 class _Activation:
@@ -255,7 +265,7 @@ class _Ledger:
                 if (room := room - backing.nbytes) <= 0 and earlier is not save:
                     break
         if wanted:
-            _prefetch(list(wanted), save.activation.device)
+            _prefetch(list(wanted))
 
 
 # By the store's id. A ledger keeps its store alive, so the id cannot be reused meanwhile.
