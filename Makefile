@@ -2,6 +2,7 @@
 #
 #   make demo      fine-tune a model in a small pool; ARGS=--help lists the options
 #   make test      run the tests; ARGS goes to pytest
+#   make test-gpu  run the tests that need CUDA; ARGS goes to pytest
 #   make sanitize  run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
 #   make soak      train on a faulty simulated disk for ten minutes; ARGS=--help
 #   make bench     measure beside the peers, and rewrite docs/performance.md; ARGS=--help
@@ -13,20 +14,29 @@ VENV ?= .venv
 ARGS ?=
 
 BIN := $(VENV)/bin
+# Many tests wait for a drive or a process, so there is one worker more than there are cores.
+WORKERS ?= $(shell expr $$(nproc) + 1)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.py native/*/*.[ch])
 # Removing a source file shows only in its folder's date.
 SOURCES += $(sort $(dir $(wildcard native/*/*.c)))
 EXTENSIONS := $(wildcard swapstore/aio/_native*.so swapstore/kernels/_native*.so)
 IF_UNBUILT := $(if $(word 2,$(EXTENSIONS)),,unbuilt)
 
-.PHONY: demo test sanitize soak bench lint clean system unbuilt
+.PHONY: demo test test-gpu sanitize soak bench lint clean system unbuilt
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-hf
 	@$(BIN)/python examples/finetune.py $(ARGS)
 
+# The mock accelerator needs a process of its own. With ARGS, only one run is made.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	@sh scripts/system-packages.sh $(BIN)/python test
+	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(PYTEST) -m mock tests/device tests/engine/test_training.py)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 sanitize: $(VENV)/.installed-dev
 	@sh scripts/system-packages.sh $(BIN)/python sanitize

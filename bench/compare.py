@@ -64,6 +64,8 @@ def run(command: str, options: argparse.Namespace) -> dict:
         options.sub_group = min(results, key=lambda size: results[size]["step_s"])
         return results[options.sub_group]
     arguments = [*command.split(), "--steps", str(options.steps), "--dir", options.dir]
+    arguments += ["--device", options.device]
+    arguments += ["--device-memory", options.device_memory] if options.device_memory else []
     # DeepSpeed compiles its operators on first use, and looks for ninja on the path.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
@@ -106,6 +108,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=7, help="of which the first two are untimed")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the drive to measure")
     parser.add_argument("--sub-group", help="DeepSpeed's sub_group_size; default: the faster one")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda only prints")
+    parser.add_argument("--device-memory", help="swapstore's budget on the GPU")
     options = parser.parse_args()
     if min(options.rounds, options.long_rounds or 1) < 1 or options.steps < 3:
         parser.error("at least 1 round and 3 steps are needed")
@@ -120,7 +124,7 @@ def main() -> None:
                     results.append(run(command, options))
             # After every round, so that stopping a long run early still leaves its results.
             rows = [compare(case, runs) for case in cases]
-            table = report.publish(suite, rows, options.steps)
+            table = report.publish(suite, rows, options.steps, options.device)
         print(table)
 
 

@@ -19,19 +19,26 @@ class Row(NamedTuple):
     target: float | None
 
 
-def publish(suite: str, rows: list[Row], steps: int) -> str:
+def publish(suite: str, rows: list[Row], steps: int, device: str) -> str:
     packages = ["torch", *{"deepspeed"} & {row.peer_name for row in rows}]
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     method = f"Medians over the runs, of {steps - 2} timed steps each; {machine()}; {versions}."
+    cells = [_cells(suite, row) for row in rows]
+    if device != "cpu":  # the page's tables and targets are the CPU's
+        return _table(cells, f"On {rows[0].ours['device']}. {method}")
     if suite == "speed":
         _draw_chart(rows)
-    return write_section(suite, [_cells(suite, row) for row in rows], method)
+    return write_section(suite, cells, method)
+
+
+def _table(rows: list[dict[str, str]], method: str) -> str:
+    columns = list(max(rows, key=len))
+    lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{method}\n"
 
 
 def write_section(name: str, rows: list[dict[str, str]], method: str) -> str:
-    columns = list(max(rows, key=len))
-    lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
-    text = "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{method}\n"
+    text = _table(rows, method)
     page = DOCS / "performance.md"
     place = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.S)
     page.write_text(place.sub(lambda _: text, page.read_text(), count=1))

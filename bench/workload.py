@@ -175,6 +175,7 @@ def main() -> None:
         "bytes_per_parameter": moved / model.parameter_count,
         "peak_mib": (kernel_counter("status", "VmHWM") - after_imports) // 1024,
         "losses": losses,
+        "device": torch.cuda.get_device_name() if options.device == "cuda" else "the CPU",
     }
     print(json.dumps(report))
 

@@ -4,7 +4,7 @@
 set -eu
 
 python=${1:-python3}
-purpose=${2:-} # "bench" adds what the benchmarks' peers need, "sanitize" the sanitizers
+purpose=${2:-} # "test", "bench" or "sanitize" adds what that target needs
 
 has() { command -v "$1" >/dev/null 2>&1; }
 python_can() { "$python" -c "$1" >/dev/null 2>&1; }
@@ -35,6 +35,9 @@ missing_packages() {
     python_can 'import ctypes; ctypes.CDLL("libaio.so.1")' ||
         python_can 'import ctypes; ctypes.CDLL("libaio.so.1t64")' ||
         printf ' %s' "$(libaio_package)"
+    if [ "$purpose" = test ]; then
+        has c++ || printf ' g++'
+    fi
     if [ "$purpose" = bench ]; then
         has fio || printf ' fio'
         has c++ || printf ' g++'

@@ -7,7 +7,14 @@ from swapstore.errors import BudgetError, ConfigError, CorruptionError, StorageE
 
 if TYPE_CHECKING:
     from swapstore.checkpoint import export_weights, load_checkpoint, save_checkpoint
-    from swapstore.engine import initialize, load_config
+    from swapstore.engine import (
+        add_config_arguments,
+        checkpointing,
+        init_distributed,
+        initialize,
+        load_config,
+        zero,
+    )
     from swapstore.optim import Adam, AdamW, clip_grad_norm_
     from swapstore.paging import building, materialize, offload, offload_activations, resident
     from swapstore.store import Store
@@ -23,9 +30,12 @@ __all__ = [
     "StorageError",
     "Store",
     "SwapError",
+    "add_config_arguments",
     "building",
+    "checkpointing",
     "clip_grad_norm_",
     "export_weights",
+    "init_distributed",
     "initialize",
     "load_checkpoint",
     "load_config",
@@ -34,12 +44,20 @@ __all__ = [
     "offload_activations",
     "resident",
     "save_checkpoint",
+    "zero",
 ]
 
 # These need torch, which takes seconds to import, so they are loaded on first use.
 _PACKAGES = {
     "checkpoint": ("save_checkpoint", "load_checkpoint", "export_weights"),
-    "engine": ("initialize", "load_config"),
+    "engine": (
+        "initialize",
+        "load_config",
+        "add_config_arguments",
+        "init_distributed",
+        "checkpointing",
+        "zero",
+    ),
     "optim": ("Adam", "AdamW", "clip_grad_norm_"),
     "paging": ("building", "offload", "offload_activations", "resident", "materialize"),
     "store": ("Store",),

@@ -44,6 +44,7 @@ def install() -> torch.device:
             native.mock_autocast(name.replace(", ", ".").encode(), policy)
 
     torch.library.impl("aten::record_stream", "PrivateUse1", lambda tensor, stream: None)
+    torch.library.impl("aten::histc", "PrivateUse1", _histogram)
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         torch.library.impl("aten::_thnn_fused_lstm_cell", key, _lstm_cell)
         torch.library.impl("aten::_thnn_fused_gru_cell", key, _gru_cell)
@@ -96,6 +97,11 @@ def _device_module() -> types.ModuleType:
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
     )
     return module
+
+
+def _histogram(values, *bins):
+    """Unlike the CPU's, it takes integers."""
+    return torch.histc(values.cpu().double(), *bins).to(values.device, values.dtype)
 
 
 # Recurrent layers expect an accelerator to have fused cells, which the CPU lacks.

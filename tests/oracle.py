@@ -62,8 +62,12 @@ def mlp(width=128, depth=24, seed=0):
 
 
 def batch(step, width=128, dtype=torch.float32):
-    values = torch.randn(8, width, generator=torch.Generator().manual_seed(step), device="cpu")
-    return values.to(torch.get_default_device(), dtype)
+    return drawn((8, width), torch.Generator().manual_seed(step)).to(dtype)
+
+
+def drawn(shape, generator):
+    """The same normal values on any default device."""
+    return torch.randn(shape, generator=generator, device="cpu").to(torch.get_default_device())
 
 
 def loss_of(model, step, width=128, dtype=torch.float32):

@@ -5,7 +5,6 @@ import transformers
 from oracle import loss_of, mlp
 from scenarios import both_ways
 
-TOKENS = torch.arange(3, 19).view(2, 8)
 _DECODER = {
     "vocab_size": 512,
     "hidden_size": 96,
@@ -13,6 +12,10 @@ _DECODER = {
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
 }
+
+
+def tokens():
+    return torch.arange(3, 19).view(2, 8)
 
 
 def compare(store, scenario, make=mlp):
@@ -35,7 +38,7 @@ def train(model, optimizer=None, steps=1):
     for step in range(steps):
         optimizer.zero_grad()
         if hasattr(model, "config"):
-            loss = model(input_ids=TOKENS, labels=TOKENS).loss
+            loss = model(input_ids=tokens(), labels=tokens()).loss
         else:
             loss = loss_of(model, step, dtype=next(model.parameters()).dtype)
         loss.backward()

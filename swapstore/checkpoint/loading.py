@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,9 @@ from swapstore.errors import ConfigError, CorruptionError, SwapError
 from swapstore.optim import Adam
 from swapstore.paging.optimizer_state import unfinished_steps
 
+# Which of the model's tensors a checkpoint may lack. With "any" it may also have more.
+Missing = Literal["none", "frozen", "any"]
+
 
 def load_checkpoint(
     path: folder.Location, model: nn.Module, optimizer: Optimizer | None = None
@@ -28,11 +31,23 @@ def load_checkpoint(
     The whole checkpoint is verified first. If it is damaged, or belongs to another model or
     optimizer, nothing changes.
     """
+    return load(path, model, optimizer)
+
+
+def load(
+    path: folder.Location,
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    missing: Missing = "none",
+    with_randomness: bool = True,
+    check_extra: Callable[[Any], None] = lambda extra: None,
+) -> Any:
+    """`check_extra` may raise `Mismatch`, and then nothing has changed."""
     optimizers.check_arguments(model, optimizer)
     model = names.unwrapped(model)
     with reading(path) as reader, torch.inference_mode(False), torch.no_grad():
         with _refusing(str(reader.path)):
-            plan = _Plan(reader.manifest, model, optimizer)
+            plan = _Plan(reader.manifest, model, optimizer, missing)
         targets = plan.targets
         everything, again = reader.all_chunks(), reader.chunks_of(targets.live)
         with contextlib.ExitStack() as overwriting:
@@ -40,11 +55,14 @@ def load_checkpoint(
                 reader.read(everything, targets.fresh, crew)
                 with _refusing(str(reader.path)):
                     values = plan.decode()
+                    check_extra(values["extra"])
                 if isinstance(optimizer, Adam):
                     optimizer._expect_new_weights()
                 overwriting.enter_context(targets.overwriting())
                 reader.read(again, targets.live, crew)
             plan.install(values)
+    if with_randomness:
+        randomness.restore(values["random"])
     return values["extra"]
 
 
@@ -65,7 +83,9 @@ def _refusing(path: str) -> Iterator[None]:
 class _Plan:
     """Pairs a checkpoint's contents with a model and an optimizer, and changes neither."""
 
-    def __init__(self, manifest: Manifest, model: nn.Module, optimizer: Optimizer | None) -> None:
+    def __init__(
+        self, manifest: Manifest, model: nn.Module, optimizer: Optimizer | None, missing: Missing
+    ) -> None:
         self.targets = Targets(manifest.tensors)
         self._manifest = manifest
         self._model = model
@@ -74,7 +94,7 @@ class _Plan:
         self._keys = {names.bare(key): key for key in self._state}
         self._positions: list[list[int]] = []
         self._trees = {"random": manifest.random[0], "extra": manifest.extra}
-        self._trees["model"] = _as_tree(self._pair_model())
+        self._trees["model"] = _as_tree(self._pair_model(missing))
         if optimizer is not None:
             if manifest.optimizer is None:
                 raise Mismatch("it holds no optimizer state. To load weights alone, pass none")
@@ -102,12 +122,16 @@ class _Plan:
         if "gradients" in values:
             for name, parameter in names.parameters(self._model).items():
                 parameter.grad = values["gradients"].get(name)
-        randomness.restore(values["random"])
 
-    def _pair_model(self) -> dict[str, Tree]:
+    def _pair_model(self, missing: Missing) -> dict[str, Tree]:
         """Returns what only the model's own `load_state_dict` can take, such as extra state."""
         saved, model = self._manifest.model, self._model
         state = {name: self._state[key] for name, key in self._keys.items()}
+        if missing == "any" and not state.keys().isdisjoint(saved):
+            saved = {name: saved[name] for name in saved if name in state}
+            state = {name: state[name] for name in saved}
+        elif missing == "frozen":
+            state = {n: v for n, v in state.items() if n in saved or not names.is_frozen(v)}
         for owner, has, lacks in (("model", state, saved), ("checkpoint", saved, state)):
             if strays := [name for name in has if name not in lacks]:
                 more = f" and {len(strays) - 3} more" if len(strays) > 3 else ""

@@ -1,6 +1,7 @@
 """Names as the bare model has them, so that its weights load with or without its wrappers."""
 
 import re
+from typing import Any
 
 from torch import nn
 
@@ -17,6 +18,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def bare(name: str) -> str:
     """Without what `torch.compile` and activation checkpointing add to the layers they wrap."""
     return _WRAPPERS.sub("", name)
+
+
+def state_of(model: nn.Module, with_frozen: bool = True) -> dict[str, Any]:
+    items = model.state_dict(keep_vars=True).items()
+    return {bare(name): value for name, value in items if with_frozen or not is_frozen(value)}
+
+
+def is_frozen(value: object) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad
 
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -37,7 +37,7 @@ def save_checkpoint(
     A checkpoint that is there already stays whole until the new one is. Any other folder with
     something in it is refused. Gradients are not saved, so call this between optimizer steps.
     """
-    save(path, model, optimizer, extra, compress, with_gradients=False)
+    save(path, model, optimizer, extra, compress)
 
 
 def save(
@@ -45,8 +45,9 @@ def save(
     model: nn.Module,
     optimizer: Optimizer | None,
     extra: Any,
-    compress: bool,
-    with_gradients: bool,
+    compress: bool = False,
+    with_gradients: bool = False,
+    with_frozen: bool = True,
 ) -> None:
     path = folder.resolve(location)
     optimizers.check_arguments(model, optimizer)
@@ -63,7 +64,7 @@ def save(
         Section(name, _dotted) for name in ("model", "gradients", "extra")
     )
     sections = [weights, gradients, extras]
-    state = {names.bare(name): value for name, value in model.state_dict(keep_vars=True).items()}
+    state = names.state_of(model, with_frozen)
     fields: dict[str, Any] = {
         "model": {name: encode(state[name], ("model", name), weights.keep) for name in state},
         "optimizer": None if optimizer is None else _describe(optimizer, model, sections),

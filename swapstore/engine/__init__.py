@@ -1,6 +1,15 @@
-"""DeepSpeed-style configs, and the engine that `initialize` makes from them."""
+"""DeepSpeed's config and calls."""
 
+from swapstore.engine import checkpointing, zero
 from swapstore.engine.config import load_config
+from swapstore.engine.launching import add_config_arguments, init_distributed
 from swapstore.engine.startup import initialize
 
-__all__ = ["initialize", "load_config"]
+__all__ = [
+    "add_config_arguments",
+    "checkpointing",
+    "init_distributed",
+    "initialize",
+    "load_config",
+    "zero",
+]

@@ -1,62 +1,319 @@
 """The object that a DeepSpeed script trains through."""
 
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
 
-from swapstore.engine.config import Config
+from swapstore.checkpoint import folder
+from swapstore.checkpoint.loading import load
+from swapstore.checkpoint.saving import save
+from swapstore.checkpoint.targets import Mismatch
+from swapstore.engine import checkpointing, launching, saving, stores
+from swapstore.engine.config import Config, fill
+from swapstore.engine.getters import Getters
+from swapstore.engine.loader import make_loader
+from swapstore.engine.placing import device_for
+from swapstore.engine.progress import Progress
+from swapstore.engine.scaling import LossScaler
+from swapstore.engine.stepping import Stepper
 from swapstore.errors import ConfigError
-from swapstore.optim import clip_grad_norm_
+from swapstore.paging import offload_activations
 from swapstore.store import Store
 
+_COUNTERS = ("micro_steps", "global_steps", "global_samples", "skipped_steps")
 
-class Engine(nn.Module):
-    """Call it for the forward pass, then `backward(loss)` and `step()`, once per micro-batch."""
+
+class Engine(Getters, nn.Module):
+    """Call it for the forward pass, then `backward(loss)` and `step()`, once per micro-batch.
+
+    Any attribute that it lacks is the model's.
+    """
+
+    # How many losses all engines have taken, and by how much the last one's gradients are too
+    # large. One engine's `backward` may be all that another's model gets.
+    _latest_loss: ClassVar[tuple[int, float]] = 0, 1.0
+
+    _excess: float | None  # likewise for this engine's, since its last update
+    _loss: Tensor | None
 
     def __init__(
         self,
         module: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: Optimizer | None,
         lr_scheduler: Any,
         config: Config,
         store: Store,
+        collate_fn: Any = None,
     ) -> None:
         super().__init__()
         self.module = module
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
         self.store = store
-        self.micro_steps = 0
-        self.global_steps = 0
+        self.collate_fn = collate_fn
+        self.training_dataloader: DataLoader[Any] | None = None
+        self.device = device_for(module)
+        self.local_rank, self.global_rank = launching.local_rank(), launching.global_rank()
+        self.world_size = self.dp_world_size = launching.world_size()
+        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._config = config
+        self._batches = config.batches(self.world_size)
+        self._scaler = LossScaler(config.fp16)
+        self._stepper = None if optimizer is None else Stepper(optimizer, self._scaler)
+        self._progress = Progress(config, store)
+        self._boundary: bool | None = None
+        self._step_applied = False
+        self._start_accumulating()
+        stores.join(store, self)
+        checkpointing._follow(store, config.activation_checkpointing.cpu_checkpointing)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):
+                raise
+            return getattr(self.module, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        if self._config.fp16.enabled and self._config.fp16.auto_cast:
+            args, kwargs = tree_map_only(Tensor, _halved, (args, kwargs))
+        with self._progress.timing("forward"), contextlib.ExitStack() as stack:
+            if self._config.activation_checkpointing.cpu_checkpointing:
+                stack.enter_context(offload_activations(self.store))
+            return self.module(*args, **kwargs)
 
-    def backward(self, loss: Tensor, retain_graph: bool = False) -> Tensor:
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
         """Accumulates this micro-batch's share of the gradient; returns its share of the loss."""
-        share = loss / self._config.accumulation_steps
-        share.backward(retain_graph=retain_graph)
+        share = loss / self._batches.accumulation if scale_wrt_gas else loss
+        with self._progress.timing("backward"):
+            self._scaled(share, loss, excess=1).backward(retain_graph=retain_graph)
         return share
 
-    def is_gradient_accumulation_boundary(self) -> bool:
-        """Whether the next `step` will update the weights."""
-        return (self.micro_steps + 1) % self._config.accumulation_steps == 0
+    def scale(self, loss: Tensor) -> Tensor:
+        """For a loop that calls the loss's own `backward`, and needs fp16's loss scale."""
+        return self._scaled(loss, loss, excess=self._batches.accumulation)
 
-    def step(self) -> None:
-        if self.optimizer is None:
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Ends a micro-batch. After the last of a batch, it updates the weights."""
+        if self._stepper is None:
             raise ConfigError(
                 'There is no optimizer. Add an "optimizer" section to the config, '
                 "or pass `optimizer=` to initialize."
             )
+        self._step_applied = False
         if self.is_gradient_accumulation_boundary():
-            if max_norm := self._config.gradient_clipping:
-                groups = self.optimizer.param_groups
-                clip_grad_norm_([p for group in groups for p in group["params"]], max_norm)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            if self.lr_scheduler is not None:
-                self.lr_scheduler.step()
-            self.global_steps += 1
+            with self._progress.timing("step"):
+                self._update(self._stepper, lr_kwargs or {})
+            self._progress.note_step(self.global_steps, self._stepper, self._loss)
+            self._start_accumulating()
         self.micro_steps += 1
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will update the weights."""
+        if self._boundary is not None:
+            return self._boundary
+        managed = self._config.managed_gradient_accumulation
+        return not managed or (self.micro_steps + 1) % self._batches.accumulation == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        self._boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the number of micro-batches, and keeps their size."""
+        self._set_batches(train_batch_size, self._batches.micro, None)
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._set_batches(None, micro_batch_size, self._batches.accumulation)
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """At the last update, before clipping."""
+        return self._stepper.norm if self._stepper else None
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in getattr(self.optimizer, "param_groups", ())]
+
+    def get_mom(self) -> list[Any]:
+        groups = getattr(self.optimizer, "param_groups", ())
+        return [group.get("betas", group.get("momentum", 0.0)) for group in groups]
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Accepted for DeepSpeed's sake: there is nothing to put off."""
+        yield
+
+    def empty_partition_cache(self) -> None:
+        """Accepted for DeepSpeed's sake: the pool empties itself."""
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
+    ) -> DataLoader[Any]:
+        """A loader of this rank's micro-batches, shuffled unless `route` is for evaluation."""
+        return make_loader(
+            dataset,
+            batch_size or self._batches.micro,
+            shuffle=route not in ("eval", "predict"),
+            sampler=data_sampler,
+            collate_fn=collate_fn or self.collate_fn,
+            num_workers=num_local_io_workers or 0,
+            pin_memory=pin_memory and self.device.type == "cuda",
+            drop_last=self._config.dataloader_drop_last,
+        )
+
+    def save_checkpoint(
+        self,
+        save_dir: folder.Location,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Saves all that a resume needs, at any micro-batch, to the folder `save_dir/tag`."""
+        tag = f"global_step{self.global_steps}" if tag is None else tag
+        state = {name: getattr(self, name) for name in _COUNTERS} | {
+            "scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
+            "scheduler_kind": type(self.lr_scheduler).__name__,
+            "loss_scaler": self._scaler.state_dict(),
+            "excess": self._known_excess(),
+        }
+        save(
+            saving.folder_for(save_dir, tag),
+            self.module,
+            self.optimizer,
+            {"engine": state, "client_state": dict(client_state or {})},
+            with_gradients=True,
+            with_frozen=not exclude_frozen_parameters,
+        )
+        if save_latest:
+            saving.note_latest(save_dir, tag)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: folder.Location,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Returns the checkpoint's path and `client_state`, or two Nones if there is no latest."""
+        if custom_load_fn is not None:
+            raise ConfigError("load_checkpoint does not support custom_load_fn.")
+        if (path := saving.find(load_dir, tag)) is None:
+            return None, None
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
+        extra = load(
+            path,
+            self.module,
+            optimizer,
+            missing="none" if load_module_strict else "any",
+            with_randomness=optimizer is not None,
+            check_extra=functools.partial(_check_extra, scheduler),
+        )
+        state = extra["engine"]
+        if not load_module_only:
+            vars(self).update({name: state[name] for name in _COUNTERS})
+        if scheduler is not None:
+            scheduler.load_state_dict(state["scheduler"])
+        if optimizer is not None and self._stepper:
+            self._stepper.restore_scale(state["loss_scaler"])
+            self._start_accumulating()
+            self._excess = state["excess"]
+        return str(path), extra["client_state"]
+
+    def save_16bit_model(
+        self,
+        save_dir: folder.Location,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Streams the weights, in the precision that they train in, to one file."""
+        path = folder.resolve(save_dir) / save_filename
+        saving.write_weights(path, self.module, with_frozen=not exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def module_state_dict(self) -> dict[str, Any]:
+        return self.module.state_dict()
+
+    def close(self) -> None:
+        """Closes the store that the config opened, unless another engine still uses it."""
+        stores.leave(self.store, self)
+
+    destroy = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _start_accumulating(self) -> None:
+        self._excess = self._loss = None
+        self._losses_before = Engine._latest_loss[0]
+
+    def _scaled(self, share: Tensor, loss: Tensor, excess: float) -> Tensor:
+        scale = self._scaler.scale
+        self._loss, self._excess = loss.detach(), excess * scale
+        Engine._latest_loss = Engine._latest_loss[0] + 1, self._excess
+        return share if scale == 1 else share.float() * scale
+
+    def _known_excess(self) -> float | None:
+        """None if the gradients come from a loss's own `backward`, and no engine saw it."""
+        count, excess = Engine._latest_loss
+        return self._excess or (excess if count > self._losses_before else None)
+
+    def _update(self, stepper: Stepper, lr_kwargs: dict[str, Any]) -> None:
+        excess = self._known_excess() or self._batches.accumulation
+        stepper.clip(stepper.parameters(), self._config.gradient_clipping, excess)
+        self._step_applied = stepper.step()
+        stepper.optimizer.zero_grad()
+        if not self._step_applied:
+            self.skipped_steps += 1
+        elif self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+        self.global_steps += 1
+        self.global_samples += self._batches.total
+
+    def _set_batches(self, total: int | None, micro: int, accumulation: int | None) -> None:
+        sizes = {
+            "train_batch_size": total,
+            "train_micro_batch_size_per_gpu": micro,
+            "gradient_accumulation_steps": accumulation,
+        }
+        config = fill(self._config, sizes)
+        self._batches, self._config = config.batches(self.world_size), config
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float16) if tensor.is_floating_point() else tensor
+
+
+def _check_extra(scheduler: Any, extra: Any) -> None:
+    if not (isinstance(extra, dict) and extra.keys() == {"engine", "client_state"}):
+        raise Mismatch("no engine saved it. Load it with swapstore.load_checkpoint")
+    if scheduler is not None and extra["engine"]["scheduler_kind"] != type(scheduler).__name__:
+        raise Mismatch("it was saved with another scheduler. Pass load_lr_scheduler_states=False")

@@ -1,75 +1,110 @@
 """`initialize`: from a model and a config to an engine."""
 
-import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
-from swapstore.engine.config import Config, load_config
+from swapstore.engine import launching, optimizers, placing, schedules
+from swapstore.engine.config import Config, Source, load_config
 from swapstore.engine.engine import Engine
 from swapstore.errors import ConfigError
-from swapstore.optim import Adam, AdamW
-from swapstore.paging import offload, store_of
-from swapstore.store import Store
-from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
+from swapstore.log import announce
 
 
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
     lr_scheduler: Any = None,
-    *,
-    config: Any = None,
-) -> tuple[Engine, torch.optim.Optimizer | None, None, Any]:
+    distributed_port: int = 29500,
+    mpu: None = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[Any], Any] | None = None,
+    config: Source | None = None,
+    mesh_param: None = None,
+    config_params: Source | None = None,
+) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:
     """DeepSpeed's call. Returns the engine, the optimizer, the data loader and the scheduler.
 
     The model is paged into its own store if it has one, or else into one opened from the config.
-    An optimizer passed in wins over the config's.
+    An optimizer or a scheduler passed in, or a function that makes one, wins over the config's.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"initialize needs model=, a torch.nn.Module, not {model!r:.80}.")
-    if training_data is not None:
-        raise ConfigError("training_data= is not supported yet; iterate over a DataLoader.")
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise ConfigError("WORLD_SIZE is above 1, and several ranks are not supported yet.")
-    source = config if config is not None else getattr(args, "deepspeed_config", None)
-    if source is None:
-        raise ConfigError("initialize needs config=, a dictionary or the path of a JSON file.")
+    if mpu is not None or mesh_param is not None:
+        raise ConfigError("mpu= and mesh_param= are for model parallelism, which is not supported.")
+    if not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
+        raise ConfigError(f"optimizer= must be a torch optimizer, not {type(optimizer).__name__}.")
+    source = _choose_config(args, config, config_params)
+    if launching.was_launched():
+        launching.init_distributed(
+            distributed_port=distributed_port, dist_init_required=dist_init_required
+        )
+    if hasattr(args, "local_rank"):
+        args.local_rank = launching.local_rank()
     settings = load_config(source)
+    parameters = _listed(model.parameters() if model_parameters is None else model_parameters)
 
-    store = store_of(model.parameters()) or _open_store(settings)
-    if settings.bf16.enabled:
-        model.bfloat16()
-    offload(model, store)
-    if optimizer is None:
-        parameters = model.parameters() if model_parameters is None else model_parameters
-        optimizer = _make_optimizer(parameters, settings)
-    if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
-        lr_scheduler = lr_scheduler(optimizer)
-    return Engine(model, optimizer, lr_scheduler, settings, store), optimizer, None, lr_scheduler
+    store = placing.place(model, settings)
+    settings = placing.with_precision_of(model, settings)
+    check_accumulation(settings)
+    if optimizer is None and (section := settings.optimizer):
+        optimizer = optimizers.from_config(section.type, section.params, parameters)
+    elif optimizer is not None and not isinstance(optimizer, Optimizer):
+        optimizer = optimizer(parameters)
+    if optimizer is not None:
+        optimizers.move_to_fast_path(optimizer)
+        if lr_scheduler is None:
+            lr_scheduler = scheduler_from(settings, optimizer)
+        elif callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
+            lr_scheduler = lr_scheduler(optimizer)
+        if "gradient_clipping" not in settings.model_fields_set:
+            announce("swapstore: gradient_clipping is 1.0 by default, as in DeepSpeed; 0 is off")
+
+    engine = Engine(model, optimizer, lr_scheduler, settings, store, collate_fn)
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    return engine, optimizer, engine.training_dataloader, lr_scheduler
 
 
-def _open_store(config: Config) -> Store:
-    return Store(
-        config.nvme_paths or None,
-        config.swapstore.host_memory,
-        request_size=config.aio.block_size,
-        queue_depth=config.aio.queue_depth or DEFAULT_QUEUE_DEPTH,
-    )
-
-
-def _make_optimizer(parameters: Iterable[Any], config: Config) -> Adam | None:
-    if config.optimizer is None:
+def scheduler_from(config: Config, optimizer: Optimizer) -> Any:
+    if not (section := config.scheduler):
         return None
-    params = config.optimizer.params
-    # DeepSpeed's "Adam" decays like AdamW unless told otherwise.
-    decoupled = config.optimizer.type == "adamw" or params.adam_w_mode
-    kind = AdamW if decoupled else Adam
-    return kind(
-        parameters, params.lr, params.betas, params.eps, params.weight_decay, params.amsgrad
-    )
+    auto = config.auto_in("scheduler.params")
+    return schedules.from_config(section.type, section.params, auto, optimizer)
+
+
+def check_accumulation(config: Config) -> None:
+    dtype = config.data_types.grad_accum_dtype
+    accumulates = config.batches(launching.world_size()).accumulation > 1
+    if accumulates and dtype not in (None, config.precision):
+        raise ConfigError(
+            f"data_types.grad_accum_dtype is {dtype}, which is not supported: gradients "
+            f"accumulate in the weights' precision, {config.precision}. Remove it."
+        )
+
+
+def _choose_config(args: Any, config: Source | None, config_params: Source | None) -> Source:
+    flag = getattr(args, "deepspeed_config", None) or getattr(args, "deepscale_config", None)
+    sources = {"config=": config, "config_params=": config_params, "args.deepspeed_config": flag}
+    given = {name: source for name, source in sources.items() if source is not None}
+    if not given:
+        raise ConfigError("initialize needs config=, a dictionary or the path of a JSON file.")
+    first, *others = given.values()
+    if any(other != first for other in others):
+        raise ConfigError(f"initialize got different configs in {' and '.join(given)}. Give one.")
+    return first
+
+
+def _listed(parameters: Iterable[Any]) -> list[Any]:
+    """Generators over the model's parameters must be read before anything changes the model."""
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    return [
+        item | {"params": _listed(item["params"])} if isinstance(item, dict) else item
+        for item in listed
+    ]

@@ -45,7 +45,7 @@ def from_pretrained(
     as one layer's experts, pass through RAM whole.
     """
     _check_options(options)
-    _require_transformers()
+    require_transformers()
     from swapstore.hf import checkpoint, internals
     from swapstore.paging import building
 
@@ -74,7 +74,7 @@ def _check_options(options: dict[str, Any]) -> None:
         raise ConfigError("use_safetensors=False: only safetensors weights can be streamed.")
 
 
-def _require_transformers() -> None:
+def require_transformers() -> None:
     advice = "Install swapstore with its `hf` extra, or run: pip install 'transformers>=5'"
     if importlib.util.find_spec("transformers") is None:
         raise ConfigError(f"swapstore.hf needs transformers, which is not installed. {advice}")

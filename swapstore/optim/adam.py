@@ -10,6 +10,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
+from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
@@ -47,6 +48,7 @@ class Adam(torch.optim.Adam):
     """
 
     _pages_own_state = True
+    _gradient_factor = 1.0  # applied in fp32, as undoing a loss scale has to be
 
     def __init__(
         self,
@@ -67,6 +69,21 @@ class Adam(torch.optim.Adam):
             raise ConfigError(f"max_grad_norm={max_grad_norm!r} must be positive, or None.")
         betas = (float(betas[0]), float(betas[1]))
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        self._start(max_grad_norm)
+
+    @classmethod
+    def _take_over(cls, optimizer: Any) -> None:
+        """Makes torch's Adam one of ours, unless somebody but a scheduler has patched its step."""
+        patched = vars(optimizer).get("step")
+        if patched and not hasattr(patched, "_wrapped_by_lr_sched"):
+            return
+        optimizer.__class__ = cls
+        optimizer._patch_step_function()
+        optimizer._start(None)
+        if patched:
+            optimizer.step = _noting_calls(ref(optimizer))
+
+    def _start(self, max_grad_norm: float | None) -> None:
         self._step_supports_amp_scaling = False  # `fused` would have GradScaler skip unscaling
         self.max_grad_norm = max_grad_norm
         self.grad_norm: float | None = None  # at the last step, before clipping
@@ -91,14 +108,14 @@ class Adam(torch.optim.Adam):
                 "Adam does not support sparse gradients. Use torch.optim.SparseAdam or SGD for "
                 "them, or make the embedding with sparse=False."
             )
-        self.grad_norm = norm = global_norm(gradients)
+        self.grad_norm = norm = global_norm(gradients) * self._gradient_factor
         if not math.isfinite(norm):
             self.skipped_steps += 1
             message = f"Skipping an optimizer step, because the gradients' norm is {norm}."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
             return
         factor = clip_factor(norm, self.max_grad_norm) if self.max_grad_norm else 1.0
-        self._update(work, factor)
+        self._update(work, factor * self._gradient_factor)
         if factor != 1.0:
             for gradient in gradients:
                 scale_gradient(gradient, factor)
@@ -262,6 +279,18 @@ class AdamW(Adam, torch.optim.AdamW):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+
+def _noting_calls(reference: ReferenceType[Any]) -> Callable[..., Any]:
+    """Stands in for the wrapper that torch's schedulers put round the old class's `step`."""
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = reference()
+        optimizer._opt_called = True
+        return type(optimizer).step(optimizer, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step
 
 
 def _settings(parameter: Tensor, group: dict[str, Any], step: float, factor: float) -> AdamSettings:

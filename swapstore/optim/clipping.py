@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from swapstore.paging.gradients import scale_gradient, square_sum
+from swapstore.paging.gradients import scale_gradient, square_sum, start_square_sum
 
 
 def global_norm(gradients: Sequence[Tensor]) -> float:
+    for gradient in gradients:
+        start_square_sum(gradient)
     # Correctly rounded, so the order of the parameters does not matter.
     sums = [square_sum(gradient) for gradient in gradients]
     return math.sqrt(math.fsum(sums) if all(map(math.isfinite, sums)) else sum(sums))

@@ -13,7 +13,7 @@ from torch import Tensor
 from swapstore.paging import internals, is_paged
 from swapstore.paging.backing import Snapshot
 from swapstore.paging.boxes import Box
-from swapstore.paging.gradients import square_sum
+from swapstore.paging.gradients import host_square_sum
 from swapstore.paging.tensor import alias, alias_like
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -88,7 +88,7 @@ def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> l
 
 def fingerprint_of(parameter: Tensor) -> float:
     """The same on any device: a card would round its own sum differently."""
-    return square_sum(parameter if is_paged(parameter) else parameter.cpu())
+    return host_square_sum(parameter if is_paged(parameter) else parameter.cpu())
 
 
 class LastWritten:

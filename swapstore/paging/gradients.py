@@ -12,6 +12,7 @@ from swapstore.aio import Kernel, take_in
 from swapstore.aio.intake import PIECE
 from swapstore.paging import internals
 from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes
+from swapstore.paging.device import BACKENDS
 from swapstore.paging.operands import can_lease
 from swapstore.paging.tensor import (
     PagedTensor,
@@ -73,7 +74,7 @@ def paged_gradient(parameter: PagedTensor, gradient: Tensor) -> PagedTensor:
             paged.copy_(gradient)
         _send_home(paged)
         return paged
-    if gradient.dtype not in FORMATS or gradient.nbytes != backing.nbytes or not gradient.is_cpu:
+    if gradient.dtype not in FORMATS or gradient.nbytes != backing.nbytes or backing.tier:
         return page_copy(gradient, backing)
     squares = _Squares(gradient.dtype)
     backing.write(0, backing.nbytes, gradient, inspect=squares.kernel_for(backing.nbytes))
@@ -86,9 +87,20 @@ def _send_home(gradient: PagedTensor) -> None:
     backing = gradient._backing
     assert backing.tier
     if backing.slot.written and not backing.is_unsettled:
-        if gradient.dtype in FORMATS and covers_backing(gradient):
-            backing.square_sum = gradient.dtype, backing.tier.sums.of(gradient)
+        start_square_sum(gradient)
         backing.tier.send_home(backing)
+
+
+def start_square_sum(tensor: Tensor) -> None:
+    """Has a paged tensor's card start on its `square_sum`, so that many are fetched at once."""
+    if not (is_paged(tensor) and (tier := tensor._backing.tier) and tensor.dtype in FORMATS):
+        return
+    backing = tensor._backing
+    if _is_noted(backing, tensor.dtype) or backing.loan is not None:
+        return
+    if covers_backing(tensor) and can_lease([tensor]):
+        with torch.no_grad():
+            backing.square_sum = tensor.dtype, tier.sums.of(tensor)
 
 
 class _Squares:
@@ -111,25 +123,52 @@ class _Squares:
 
 
 def square_sum(tensor: Tensor) -> float:
-    """The sum of the squared magnitudes, the same wherever the tensor lives."""
+    """The sum of the squared magnitudes. Each device rounds it in its own way, paged or not."""
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    if tensor.dtype in FORMATS:
-        if is_paged(tensor) and covers_backing(tensor):
+    if tensor.device.type not in BACKENDS:
+        return host_square_sum(tensor)
+    if is_paged(tensor) and tensor.dtype in FORMATS and covers_backing(tensor):
+        if (total := _noted_sum(tensor._backing, tensor.dtype)) is not None:
+            return total
+        if not can_lease([tensor]):
+            return host_square_sum(tensor)
+    return _squared_norm(tensor)
+
+
+def host_square_sum(tensor: Tensor) -> float:
+    """As the CPU would round it, wherever the tensor is."""
+    if is_paged(tensor):
+        if tensor.dtype in FORMATS and covers_backing(tensor):
             return _paged_square_sum(tensor._backing, tensor.dtype)
-        if tensor.is_cpu and can_be_paged(tensor) and internals.is_dense(tensor):
-            return _Squares(tensor.dtype).add(tensor.data_ptr(), tensor.nbytes).total()
+    elif tensor.dtype in FORMATS and can_be_paged(tensor) and internals.is_dense(tensor):
+        tensor = tensor.detach().cpu()
+        return _Squares(tensor.dtype).add(tensor.data_ptr(), tensor.nbytes).total()
+    return _squared_norm(tensor)
+
+
+def _squared_norm(tensor: Tensor) -> float:
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     norm: float = torch.linalg.vector_norm(tensor.detach(), dtype=dtype).item()
     return norm * norm
 
 
+def _is_noted(backing: Backing, dtype: torch.dtype) -> bool:
+    return backing.square_sum is not None and backing.square_sum[0] == dtype
+
+
+def _noted_sum(backing: Backing, dtype: torch.dtype) -> float | None:
+    if not (backing.square_sum and _is_noted(backing, dtype)):
+        return None
+    total = float(backing.square_sum[1]) * backing.scale * backing.scale
+    # Near overflow, scaling the sum is not the same as summing the scaled values.
+    return total if backing.scale == 1.0 or total < _SAFE_SUM else None
+
+
 def _paged_square_sum(backing: Backing, dtype: torch.dtype) -> float:
-    if backing.square_sum and backing.square_sum[0] == dtype:
-        total = float(backing.square_sum[1]) * backing.scale * backing.scale
-        # Near overflow, scaling the sum is not the same as summing the scaled values.
-        if backing.scale == 1.0 or total < _SAFE_SUM:
-            return total
+    # On a card, the note is the card's own sum.
+    if not backing.tier and (noted := _noted_sum(backing, dtype)) is not None:
+        return noted
     backing.before_reading()
     squares, blocks = _Squares(dtype), backing.blocks
     if backing.loan is not None:
@@ -145,7 +184,8 @@ def _paged_square_sum(backing: Backing, dtype: torch.dtype) -> float:
             backing.read(first, end, buffer)
             squares.add(buffer.data_ptr(), end - first)
     total = squares.total()
-    backing.square_sum = dtype, total
+    if not backing.tier:
+        backing.square_sum = dtype, total
     return total
 
 

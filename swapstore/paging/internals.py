@@ -191,6 +191,11 @@ _STATE_MAKERS = {
 }
 
 
+def allow_foreach_by_default(*classes: type[torch.Tensor]) -> None:
+    """On a GPU, optimizers would else take another path than for plain tensors, and round apart."""
+    sys.modules["torch.optim.optimizer"]._foreach_supported_types.extend(classes)
+
+
 def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], Any]) -> None:
     """What `Module.to` does to parameters, gradients and buffers."""
     module._apply(change)

@@ -166,7 +166,7 @@ def holding(
         # The cards come first: their porters could be waiting for the room that a lease takes.
         for tier in {backing.tier for backing in accesses if backing.tier}:
             on_card = {b: a for b, a in accesses.items() if b.tier is tier and b.loan is None}
-            memories |= stack.enter_context(tier.holding(on_card))
+            memories |= stack.enter_context(tier.holding(on_card, lasting))
         for blocks in sorted({b.blocks for b in accesses if b not in memories}, key=id):
             here = [b for b in accesses if b.blocks is blocks and b not in memories]
             lease = blocks.lease({b.block: accesses[b] for b in here}, lasting)

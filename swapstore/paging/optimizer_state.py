@@ -50,7 +50,8 @@ def _can_move(value: Tensor, parameter: Tensor) -> bool:
         value.dim() > 0
         and value.numel() == parameter.numel()
         and can_be_paged(value)
-        and not (value.requires_grad or value.is_inference() or value.is_shared())
+        and not (value.requires_grad or value.is_inference())
+        and not (value.is_cpu and value.is_shared())  # on a GPU it always says so
         and not internals.shares_storage(value)  # its views would stop following it
     )
 

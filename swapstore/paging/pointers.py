@@ -20,8 +20,8 @@ _stays: dict[Backing, "_Stay"] = {}
 @contextlib.contextmanager
 def resident(*tensors_or_modules: Tensor | nn.Module | None) -> Iterator[None]:
     """Inside this context the tensors, or the modules' parameters, and their views have real
-    memory, for kernels that take raw pointers. Edits are kept. They must all fit in the pool at
-    once, and no pointer or array may be used after the context ends."""
+    memory, for kernels that take raw pointers. Edits are kept. They must all fit in the pool, or
+    in device_memory, at once, and no pointer or array may be used after the context ends."""
     paged: list[PagedTensor] = []
     for item in tensors_or_modules:
         if not isinstance(item, Tensor | nn.Module | None):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeGuard
 from weakref import ref
@@ -130,10 +129,6 @@ class PagedTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         text = repr(self._as_ordinary(_printed_part(self)))
-        if not self.is_cpu:
-            text = re.sub(
-                r"(?=,\s+(dtype|requires_grad)=|\)$)", f", device='{self.device}'", text, count=1
-            )
         if self.grad_fn is None:
             return text
         return text.replace("requires_grad=True", f"grad_fn=<{type(self.grad_fn).__name__}>")
@@ -285,14 +280,15 @@ def ordinary_copy(tensor: PagedTensor, device: torch.device = CPU) -> Tensor:
 
 
 def _printed_part(tensor: PagedTensor) -> Tensor:
-    """A copy of only the rows that printing shows. The untouched rest takes no RAM."""
+    """A copy of the rows that printing shows, with enough between them to print the same."""
     options = internals.print_options
     edge = options.edgeitems
     if not tensor.dim() or tensor.numel() <= options.threshold or not 0 < 2 * edge < len(tensor):
-        return ordinary_copy(tensor)
-    shown = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return ordinary_copy(tensor, tensor.device)
+    count = max(2 * edge, int(options.threshold) // tensor[0].numel()) + 1
+    shown = torch.empty(count, *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
     for rows in (slice(edge), slice(-edge, None)):
-        shown[rows] = tensor.detach()[rows].cpu()
+        shown[rows] = tensor.detach()[rows]
     return shown
 
 
@@ -307,3 +303,4 @@ def _check_data_assignment(target: Tensor, value: Tensor) -> bool:
 
 
 internals.check_data_assignments(_check_data_assignment)
+internals.allow_foreach_by_default(PagedTensor, TiledTensor)

@@ -164,7 +164,7 @@ class Updater:
                 block.segment.job = update.job
 
     def abandon(self, update: Update, cause: StorageError) -> None:
-        """For one that can never start. Left pending, it would keep its blocks from being reused."""
+        """For one that can never start. Left pending, it would keep its blocks from reuse."""
         update.done = True
         del self.unfinished[update]
         for block, written in zip(update.blocks, update.written, strict=True):

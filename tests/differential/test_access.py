@@ -163,6 +163,7 @@ def test_printing(open_store):
     compare(open_store(), scenario)
 
 
+@pytest.mark.not_on("mock", "cuda", reason="it reads the memory on the host")
 def test_values_as_python_and_numpy(open_store):
     def scenario(model):
         train(model)
@@ -181,6 +182,7 @@ def test_values_as_python_and_numpy(open_store):
     compare(open_store(), scenario)
 
 
+@pytest.mark.not_on("mock", "cuda", reason="it reads the memory on the host")
 def test_an_array_cannot_be_edited_since_the_edit_would_be_lost(open_store):
     model = swapstore.offload(mlp(depth=1), open_store())
     with pytest.raises(ValueError, match="read-only"):
@@ -199,6 +201,7 @@ def test_an_array_cannot_be_edited_since_the_edit_would_be_lost(open_store):
         np.from_dlpack,
     ],
 )
+@pytest.mark.not_on("mock", reason="DLPack does not know it")
 def test_pointers_are_refused_outside_resident(open_store, use):
     model = swapstore.offload(mlp(depth=1), open_store())
     with pytest.raises(SwapError, match=r"0\.weight is paged.*resident"):

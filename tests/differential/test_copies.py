@@ -70,10 +70,12 @@ def test_moving_averages(open_store, options):
 
 
 def test_casts_keep_parameters_paged_tied_and_trainable(open_store):
+    here = torch.get_default_device()
+
     def scenario(model):
         parameters, before = list(model.parameters()), is_paged(model[0].weight)
         train(model)
-        for cast in (model.half, model.double, lambda: model.to("cpu", torch.bfloat16), model.cpu):
+        for cast in (model.half, model.double, lambda: model.to(here, torch.bfloat16), model.float):
             cast()
             assert all(p is q for p, q in zip(model.parameters(), parameters, strict=True))
             assert all(is_paged(p) == before for p in parameters)

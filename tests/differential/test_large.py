@@ -7,7 +7,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_same, assert_same_gradients, assert_same_weights, assert_went_to_disk
+from oracle import (
+    assert_same,
+    assert_same_gradients,
+    assert_same_weights,
+    assert_went_to_disk,
+    drawn,
+)
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
@@ -17,7 +23,6 @@ from swapstore.paging import boxes, is_paged, rows, tiles
 ROWS, WIDTH = 2049, 67  # 536 KiB, which no tile divides
 ROUNDING = {"rtol": 1e-5, "atol": 1e-5}
 IN_BF16 = {"rtol": 2**-6, "atol": 2**-6}
-IDS = torch.tensor([[5, 5, 2048, 0, 700, 5, *range(1000, 1024)], [*range(0, 2040, 68)]])
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +55,11 @@ def two_matrices():
 
 
 def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+    return drawn(shape, torch.Generator().manual_seed(1))
+
+
+def ids():
+    return torch.tensor([[5, 5, 2048, 0, 700, 5, *range(1000, 1024)], [*range(0, 2040, 68)]])
 
 
 class Tied(nn.Module):
@@ -62,11 +71,11 @@ class Tied(nn.Module):
         self.embedding.weight = self.head.weight
 
     def hidden(self):
-        return self.body(self.embedding(IDS) * 10).tanh()
+        return self.body(self.embedding(ids()) * 10).tanh()
 
     def forward(self, head=None):
         logits = (head or self.head)(self.hidden())
-        return F.cross_entropy(logits.float().flatten(0, 1), IDS.roll(1).flatten())
+        return F.cross_entropy(logits.float().flatten(0, 1), ids().roll(1).flatten())
 
 
 def under_autocast(model):
@@ -89,9 +98,9 @@ LOSSES = {
     "@": lambda model: model(lambda hidden: hidden @ model.head.weight.T),
     "matmul": lambda model: model(lambda hidden: torch.matmul(hidden, model.head.weight.t())),
     "penalty": lambda model: model() + model.head.weight.square().mean() + model.head.weight.norm(),
-    "indexing": lambda model: model() + model.head.weight[IDS - 1].mean(),
+    "indexing": lambda model: model() + model.head.weight[ids() - 1].mean(),
     "some rows": lambda model: model() + F.linear(model.hidden(), model.head.weight[9:]).mean(),
-    "no rows": lambda model: model() + model.head(model.embedding(IDS[:0])).sum(),
+    "no rows": lambda model: model() + model.head(model.embedding(ids()[:0])).sum(),
 }
 
 
@@ -146,7 +155,7 @@ def test_generate(pair):
         vocab_size=ROWS, n_positions=16, n_embd=32, n_layer=1, n_head=2, eos_token_id=0
     )
     model, plain = pair(lambda: transformers.GPT2LMHeadModel(config).eval())
-    assert_same(*(m.generate(IDS[:, :3], max_new_tokens=4) for m in (model, plain)))
+    assert_same(*(m.generate(ids()[:, :3], max_new_tokens=4) for m in (model, plain)))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +165,7 @@ def test_generate(pair):
 )
 def test_embedding(pair, options):
     model, plain = pair(partial(nn.Embedding, ROWS, WIDTH, **options))
-    outputs = [layer(IDS.int()) for layer in (model, plain)]
+    outputs = [layer(ids().int()) for layer in (model, plain)]
     assert_same(*outputs)
     for output in outputs:
         output.backward(noise(*output.shape))
@@ -167,17 +176,19 @@ def test_embedding(pair, options):
 
 
 @pytest.mark.parametrize("kind", [optim.SGD, optim.SparseAdam, optim.Adagrad])
+@pytest.mark.not_on("mock", reason="it has no sparse tensors")
 def test_sparse_embedding(pair, kind):
     model, plain = pair(partial(nn.Embedding, ROWS, WIDTH, padding_idx=0, sparse=True))
     for layer in model, plain:
         optimizer = kind(layer.parameters(), lr=0.1)
         for _ in range(2):
             optimizer.zero_grad()
-            layer(IDS).square().sum().backward()
+            layer(ids()).square().sum().backward()
             optimizer.step()
     assert_same_weights(model, plain)
 
 
+@pytest.mark.not_on("mock", reason="it has no sparse tensors")
 def test_a_sparse_embedding_tied_to_a_head(pair):
     model, plain = pair(partial(Tied, sparse=True))
     for network in model, plain:
@@ -214,8 +225,8 @@ EXACT = {
         a.any(1),
         b.all(),
     ),
-    "lookups": lambda a, b: (a[IDS], a[-IDS[0]], a.index_select(0, IDS[1])),
-    "row edits": lambda a, b: (a.__setitem__(-IDS, 1) or a, b.index_put_((IDS,), a[5], True)),
+    "lookups": lambda a, b: (a[ids()], a[-ids()[0]], a.index_select(0, ids()[1])),
+    "row edits": lambda a, b: (a.__setitem__(-ids(), 1) or a, b.index_put_((ids(),), a[5], True)),
     "counts": lambda a, b: (a.norm(0), a.view(torch.int32).sum(), a.norm(torch.inf)),
     "foreach": lambda a, b: (torch._foreach_max([a, b]), torch._foreach_add([a, b], [b, a])),
     "joins": lambda a, b: (torch.cat([a, noise(0), b.half()], -1), torch.stack([a, b], 1)),
@@ -292,7 +303,7 @@ def test_optimizers_with_clipping_and_a_loss_scale(pair, name):
         optimizer, scaler = OPTIMIZERS[name](layer.parameters()), torch.GradScaler("cpu")
         for step in range(2):
             optimizer.zero_grad()
-            scaler.scale((layer(IDS.roll(step)) * noise(*IDS.shape, WIDTH)).sum()).backward()
+            scaler.scale((layer(ids().roll(step)) * noise(*ids().shape, WIDTH)).sum()).backward()
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(layer.parameters(), 1.0, foreach=bool(step))
             scaler.step(optimizer)
@@ -319,7 +330,7 @@ def penalize_gradient(model):
 
 UNTILED = {
     "product": lambda model: (noise(2, ROWS) @ model.head.weight).sum().backward(),
-    "max_norm": lambda model: F.embedding(IDS, model.head.weight, max_norm=0.1),
+    "max_norm": lambda model: F.embedding(ids(), model.head.weight, max_norm=0.1),
     "sort": lambda model: model.head.weight.sort(0),
     "bernoulli_": lambda model: model.head.weight.data.bernoulli_(),
     "strided normal_": lambda model: model.head.weight.data[:, ::2].normal_(),

@@ -138,6 +138,7 @@ def test_autograd_grad_and_hessian_products(open_store):
     both_ways(open_store, network, scenario)
 
 
+@pytest.mark.not_on("mock", reason="it has no lazy zeros, which forward mode needs")
 def test_function_transforms(open_store):
     def scenario(model):
         def loss(parameters, x):
@@ -174,6 +175,7 @@ def test_autocast_and_grad_scaler(open_store, dtype, kind):
     both_ways(open_store, network, scenario)
 
 
+@pytest.mark.not_on("twin", "mock", "cuda", reason="it runs in a process of its own")
 def test_autocast_keeps_no_copy_of_the_model(tmp_path):
     growth = growth_mib(
         tmp_path,
@@ -343,6 +345,7 @@ def test_torch_compile(open_store, backend):
     assert_went_to_disk(store)
 
 
+@pytest.mark.not_on("mock", reason="it has no collectives")
 def test_a_collective_writes_to_paged_gradients(open_store, tmp_path):
     def scenario(model):
         plain_loss(model, 0).backward()

@@ -56,7 +56,7 @@ def test_building_gives_the_same_language_model(open_store, name):
     torch.manual_seed(0)
     expected = TRANSFORMERS[name]()
     torch.manual_seed(0)
-    store = open_store("400KiB")
+    store = open_store("256KiB")
     with swapstore.building(store):
         model = TRANSFORMERS[name]()
     assert list(dict(model.named_parameters())) == list(dict(expected.named_parameters()))
@@ -199,6 +199,7 @@ def test_odd_parameters_and_mixed_dtypes(open_store):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad])
+@pytest.mark.not_on("mock", reason="it has no sparse tensors")
 def test_sparse_gradients(open_store, kind):
     def scenario(model):
         optimizer = kind(model.parameters(), lr=0.1)
@@ -212,6 +213,7 @@ def test_sparse_gradients(open_store, kind):
     both_ways(open_store, lambda: stack(lambda: nn.Embedding(64, 64, sparse=True)), scenario)
 
 
+@pytest.mark.not_on("mock", reason="it has no sparse tensors")
 def test_our_adam_refuses_sparse_gradients_by_name(open_store):
     table = swapstore.offload(nn.Embedding(8, 8, sparse=True), open_store())
     table(torch.tensor([1])).sum().backward()

@@ -34,7 +34,10 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_results_outlive_the_lease(open_store, name, mode):
+def test_results_outlive_the_lease(open_store, anywhere, name, mode):
+    if "sparse" in name and anywhere.type == "mock":
+        pytest.skip("it has no sparse tensors")
+
     def scenario(model):
         with mode():
             result = OPERATIONS[name](model[0][0].weight)

@@ -1,12 +1,13 @@
 """swapstore's AdamW beside torch's, wherever a loop or a parameter is unusual."""
 
 import copy
+import functools
 import inspect
 import pickle
 
 import pytest
 import torch
-from oracle import assert_same, assert_same_weights, assert_went_to_disk
+from oracle import assert_same, assert_same_weights, assert_went_to_disk, drawn
 from torch import nn
 from torch.optim import lr_scheduler as lr
 
@@ -24,7 +25,7 @@ def weights():
 def linear_loss(parameters, step):
     """Its gradients do not depend on the weights, so that only the optimizers can differ."""
     generator = torch.Generator().manual_seed(step)
-    return sum((p * torch.randn(p.shape, generator=generator)).sum() for p in parameters)
+    return sum((p * drawn(p.shape, generator)).sum() for p in parameters)
 
 
 def train(model, optimizer, steps):
@@ -43,7 +44,9 @@ def compare(open_store):
         model, plain = build(), build()
         page(model, store)
         ours = scenario(model, swapstore.AdamW) or model
-        assert_same_weights(ours, scenario(plain, torch.optim.AdamW) or plain, **ROUNDING)
+        # The CPU's default. A GPU's steps all at once, which differs where tensors share memory.
+        one_by_one = functools.partial(torch.optim.AdamW, foreach=False)
+        assert_same_weights(ours, scenario(plain, one_by_one) or plain, **ROUNDING)
         assert_went_to_disk(store)
 
     return run
@@ -128,7 +131,10 @@ def test_closures(compare):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_goes_its_own_way(compare, duplicate):
+def test_a_copy_goes_its_own_way(compare, anywhere, duplicate):
+    if duplicate is not copy.deepcopy and anywhere.type != "cpu":
+        pytest.skip("paged tensors are pickled as CPU tensors")
+
     def scenario(model, kind):
         optimizer = kind(model.parameters(), lr=0.1)
         train(model, optimizer, range(2))
@@ -201,6 +207,7 @@ def test_gradients_that_the_user_assigns(compare):
     compare(scenario)
 
 
+@pytest.mark.not_on("mock", reason="it has no sparse tensors")
 def test_sparse_gradients_are_refused_by_name(open_store):
     model = swapstore.offload(nn.Embedding(100, 8, sparse=True), open_store())
     model(torch.tensor([1])).sum().backward()

@@ -5,7 +5,7 @@ import itertools
 import peft
 import pytest
 import torch
-from twins import TOKENS, compare, language_model, train
+from twins import compare, language_model, tokens, train
 
 import swapstore
 from swapstore.paging import is_paged
@@ -23,6 +23,7 @@ def adapt(model, kind):
 
 @pytest.mark.parametrize("kind", CONFIGS)
 @pytest.mark.parametrize("added", ["before paging", "after paging"])
+@pytest.mark.not_on("mock", reason="safetensors cannot load onto it")
 def test_training_saving_loading_and_merging(open_store, tmp_path, kind, added):
     folders = (tmp_path / str(number) for number in itertools.count())
 
@@ -36,22 +37,23 @@ def test_training_saving_loading_and_merging(open_store, tmp_path, kind, added):
         trained = [p for p in model.parameters() if p.requires_grad]
         yield train(model, swapstore.AdamW(trained, lr=1e-2), steps=2), model
         with model.disable_adapter(), torch.no_grad():
-            yield model(TOKENS).logits
+            yield model(tokens()).logits
 
         model.save_pretrained(folder := next(folders))
         yield (folder / "adapter_model.safetensors").read_bytes()
         model.load_adapter(folder, "again")
         model.set_adapter("again")
-        yield model(TOKENS).logits
+        yield model(tokens()).logits
 
         merged = model.merge_and_unload()
         assert all(is_paged(p) == paged for p in merged.parameters())
         merged.save_pretrained(folder := next(folders))
-        yield merged(TOKENS).logits, (folder / "model.safetensors").read_bytes()
+        yield merged(tokens()).logits, (folder / "model.safetensors").read_bytes()
 
     compare(open_store(), scenario, make)
 
 
+@pytest.mark.not_on("mock", reason="safetensors cannot load onto it")
 def test_transformers_own_adapter_methods(open_store, tmp_path):
     def scenario(model):
         model.add_adapter(peft.LoraConfig(r=4, **CONFIGS["modules_to_save"]))

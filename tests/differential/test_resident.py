@@ -1,7 +1,6 @@
 """`resident`, with kernels that really follow raw pointers."""
 
 import contextlib
-import ctypes
 import pickle
 
 import numpy as np
@@ -14,14 +13,23 @@ import swapstore
 from swapstore import resident
 
 
+def bytes_at(address, like):
+    storage = torch._C._construct_storage_from_data_pointer(address, like.device, like.nbytes)
+    return torch.empty(0, dtype=torch.uint8, device=like.device).set_(storage)
+
+
+def raw_bytes(tensor):
+    return bytes_at(tensor.data_ptr(), tensor)
+
+
 def read_raw(tensor):
     result = torch.empty_like(tensor, requires_grad=False)
-    ctypes.memmove(result.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    raw_bytes(result).copy_(raw_bytes(tensor))
     return result
 
 
 def zero_raw(tensor):
-    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+    raw_bytes(tensor).zero_()
 
 
 class RawLinear(torch.autograd.Function):
@@ -64,7 +72,7 @@ def test_raw_edits_are_kept_and_pointers_stay_valid_across_steps(open_store, dty
             for row in (1, 2):
                 zero_raw(weight[row])
                 train(model, optimizer)
-                yield ctypes.string_at(address, weight.nbytes)
+                yield bytes_at(address, weight).clone()
             zero_raw(weight[3])
         loss_of(model, 5, dtype=dtype).backward()
         with resident(weight.grad):
@@ -75,6 +83,7 @@ def test_raw_edits_are_kept_and_pointers_stay_valid_across_steps(open_store, dty
     compare(open_store(), scenario, lambda: mlp(depth=36).to(dtype))
 
 
+@pytest.mark.not_on("mock", "cuda", reason="it reads the memory on the host")
 def test_arrays_and_dlpack_share_the_memory(open_store):
     def scenario(model):
         weight = model[0].weight
@@ -130,7 +139,8 @@ def test_assigned_data_can_be_resident(open_store):
 
 def test_too_much_at_once_is_refused_and_harms_nothing(open_store):
     paged, plain = swapstore.offload(mlp(), open_store()), mlp()
-    with pytest.raises(swapstore.BudgetError, match="host_memory"), resident(paged):
+    budget = "device_memory" if paged[0].weight._backing.tier else "host_memory"
+    with pytest.raises(swapstore.BudgetError, match=budget), resident(paged):
         pass
     with pytest.raises(swapstore.SwapError, match="resident"):
         paged[0].weight.data_ptr()

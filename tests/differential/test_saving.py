@@ -49,6 +49,7 @@ def round_trip(value, **options):
     return torch.load(file, **options)
 
 
+@pytest.mark.not_on("mock", "cuda", reason="torch.save writes paged tensors as CPU tensors")
 def test_torch_save_writes_ordinary_tensors_and_keeps_ties(open_store):
     def scenario(model):
         optimizer = swapstore.AdamW(model.parameters())
@@ -70,6 +71,7 @@ def test_torch_save_writes_ordinary_tensors_and_keeps_ties(open_store):
     compare(open_store(), scenario, tied)
 
 
+@pytest.mark.not_on("twin", "mock", "cuda", reason="it runs in a process of its own")
 def test_a_saved_file_loads_without_swapstore(open_store, tmp_path):
     torch.save(swapstore.offload(tied(), open_store()).state_dict(), tmp_path / "paged.pt")
     torch.save(tied().state_dict(), tmp_path / "plain.pt")
@@ -110,6 +112,7 @@ def test_safetensors_files_are_identical(open_store, tmp_path):
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.not_on("mock", reason="safetensors cannot load onto it")
 def test_save_pretrained_writes_identical_files(open_store, tmp_path, kind):
     def scenario(model):
         train(model, swapstore.AdamW(model.parameters()))
@@ -123,6 +126,7 @@ def test_save_pretrained_writes_identical_files(open_store, tmp_path, kind):
 
 
 @pytest.mark.parametrize("origin", ["building", "from_pretrained"])
+@pytest.mark.not_on("mock", reason="safetensors cannot load onto it")
 def test_a_model_that_was_never_in_ram_saves_over_its_own_files(open_store, tmp_path, origin):
     store, folder = open_store(), tmp_path / "model"
     plain = language_model(**MODELS["mixtral"])
@@ -154,6 +158,7 @@ def test_a_failed_save_keeps_the_earlier_file(open_store, tmp_path):
     assert files_in(folder) == earlier
 
 
+@pytest.mark.not_on("mock", "cuda", reason="torch.save writes paged tensors as CPU tensors")
 def test_tensors_larger_than_the_pool(open_store, tmp_path):
     def scenario(model):
         model.resize_token_embeddings(4100, mean_resizing=False)
@@ -187,6 +192,7 @@ def test_torchscript_files_are_refused_until_the_model_is_materialized(
     assert_same(torch.jit.load(path)(batch(0)), mlp(depth=1)(batch(0)))
 
 
+@pytest.mark.not_on("twin", "mock", "cuda", reason="it runs in a process of its own")
 def test_copying_casting_and_saving_never_hold_the_model_in_ram(tmp_path):
     setup = """
         import transformers

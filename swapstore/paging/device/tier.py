@@ -22,7 +22,7 @@ from weakref import ReferenceType, WeakMethod, ref
 import torch
 from torch import Tensor
 
-from swapstore.errors import SwapError
+from swapstore.errors import BudgetError, SwapError
 from swapstore.log import logger, warn_once
 from swapstore.paging.device.backend import Backend, Event
 from swapstore.paging.device.porters import Porters, Trip
@@ -95,7 +95,9 @@ class Tier:
         self._orphans.append((slot, for_good))
 
     @contextlib.contextmanager
-    def holding(self, accesses: dict[Backing, Access]) -> Iterator[dict[Backing, Tensor]]:
+    def holding(
+        self, accesses: dict[Backing, Access], lasting: bool = False
+    ) -> Iterator[dict[Backing, Tensor]]:
         """The backings' bytes on the card, ready for kernels on the current stream."""
         self._blocks.monitor.raise_if_closed()
         pinned: list[Slot] = []
@@ -104,6 +106,8 @@ class Tier:
         try:
             with self._lock:
                 self._tidy()
+                if lasting:
+                    self._check_room_to_stay(accesses)
                 for backing, access in accesses.items():
                     pinned.append(slot := backing.slot)
                     slot.pins += 1
@@ -190,6 +194,14 @@ class Tier:
             "does not shrink activations: use a smaller batch or shorter sequences, gradient "
             "checkpointing or swapstore.offload_activations, or else lower device_memory."
         )
+
+    def _check_room_to_stay(self, backings: Iterable[Backing]) -> None:
+        staying = {slot for slot in self._held if slot.pins} | {b.slot for b in backings}
+        if (needed := sum(slot.nbytes for slot in staying)) > self.budget:
+            raise BudgetError(
+                f"{format_size(needed)} would have to stay on {self.device} at once, and "
+                f"device_memory is {format_size(self.budget)}. Raise it, or keep less resident."
+            )
 
     def _register_pool(self) -> None:
         arena = self._blocks.arena

@@ -17,21 +17,27 @@ _TOO_DEEP = f"The config is nested more than {MAX_DEPTH} levels deep."
 
 
 def read_config(source: object) -> dict[str, Any]:
-    if isinstance(source, str | os.PathLike):
-        source = _parse(Path(os.path.expanduser(source)))
+    if isinstance(source, str) and source.lstrip().startswith("{"):  # as command lines pass one
+        source = _parse(source.encode(errors="replace"), "The config")
+    elif isinstance(source, str | os.PathLike):
+        source = _read(Path(os.path.expanduser(source)))
     if not isinstance(source, Mapping):
         raise ConfigError(f"A config is a dictionary or a path, not {type(source).__name__}.")
     plain: dict[str, Any] = _without_nulls(source, depth=1)
     return plain
 
 
-def _parse(path: Path) -> Mapping[str, Any]:
+def _read(path: Path) -> Mapping[str, Any]:
     name = f"The config file {str(path)!r}"
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise ConfigError(f"{name} cannot be read: {error}.") from error
+    return _parse(raw, name)
+
+
+def _parse(raw: bytes, name: str) -> Mapping[str, Any]:
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{name} is over the limit of {MAX_BYTES:,} bytes.")
     try:

@@ -1,0 +1,31 @@
+"""Finds a class by the name that a config gives it, and checks the arguments that go with it."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+
+def find_name(given: object, names: Collection[str]) -> str:
+    """In any letter case. Raises ValueError."""
+    by_lowered = {name.lower(): name for name in names}
+    if (name := by_lowered.get(str(given).strip().lower())) is None:
+        raise ValueError(f"{given!r:.80} is not supported; choose from {', '.join(sorted(names))}")
+    return name
+
+
+def parameters_of(factory: Callable[..., Any]) -> dict[str, bool]:
+    """All but the first, and whether each is required."""
+    parameters = list(inspect.signature(factory).parameters.values())[1:]
+    return {p.name: p.default is p.empty for p in parameters if p.kind is not p.VAR_KEYWORD}
+
+
+def check_names(given: Collection[str], known: Mapping[str, bool], where: str, owner: str) -> None:
+    """A misspelt one is refused, since ignoring it would change the results."""
+    for name in given:
+        if name not in known:
+            near = difflib.get_close_matches(name.lower()[:100], known, 1)
+            hint = f" (did you mean {near[0]!r}?)" if near else ""
+            raise ValueError(f"{owner} takes no {where}.{name:.80}{hint}")
+    if missing := [name for name, required in known.items() if required and name not in given]:
+        raise ValueError(f"{owner} needs {', '.join(f'{where}.{name}' for name in missing)}")

@@ -1,0 +1,91 @@
+"""Optimizers by a config's name for them, and the move of torch's Adam to the fast path."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field, ValidationError
+from torch.optim import Optimizer
+
+from swapstore.engine.arguments import check_names, find_name, parameters_of
+from swapstore.errors import ConfigError
+from swapstore.optim import Adam, AdamW
+
+# DeepSpeed's Muon is not torch's, and LBFGS needs a closure, which an engine cannot give it.
+_TORCH: dict[str, Any] = {
+    name: cls
+    for name, cls in vars(torch.optim).items()
+    if inspect.isclass(cls) and name not in ("Optimizer", "Muon", "LBFGS")
+}
+
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class _AdamParams(BaseModel):
+    lr: Rate = 1e-3
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: Rate = 1e-8
+    weight_decay: Rate = 0.0
+    amsgrad: bool = False
+    maximize: bool = False
+    adam_w_mode: bool = True  # so DeepSpeed's "Adam" decays like AdamW
+    bias_correction: Literal[True] = True
+    fp32_optimizer_states: Literal[True] = True
+    # These choose among implementations. The first also brings torch's default decay.
+    torch_adam: bool = False
+    foreach: bool = False
+    fused: bool = False
+    set_grad_none: bool = True
+
+
+def proper_name(given: object) -> str:
+    return find_name(given, _TORCH)
+
+
+def check(name: str, params: Mapping[str, Any]) -> None:
+    """Raises ValueError."""
+    if "max_grad_norm" in params:
+        raise ValueError("set gradient_clipping instead of optimizer.params.max_grad_norm")
+    is_adam = name in ("Adam", "AdamW")
+    known = dict.fromkeys(_AdamParams.model_fields, False)
+    check_names(params, known if is_adam else parameters_of(_TORCH[name]), "optimizer.params", name)
+    try:
+        if is_adam:
+            _AdamParams(**params)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(
+            f"optimizer.params.{first['loc'][0]}: {first['msg']} (got {first['input']!r:.80})"
+        ) from None
+
+
+def from_config(name: str, params: Mapping[str, Any], parameters: Iterable[Any]) -> Optimizer:
+    try:
+        if name not in ("Adam", "AdamW"):
+            # Configs hold lists for tuples, and whole numbers where torch insists on floats.
+            options = {
+                key: tuple(map(float, value)) if isinstance(value, list) else value
+                for key, value in params.items()
+            }
+            optimizer: Optimizer = _TORCH[name](parameters, **options)
+            return optimizer
+        adam = _AdamParams(**params)
+        decoupled = name == "AdamW" or adam.adam_w_mode
+        decay = adam.weight_decay
+        if decoupled and adam.torch_adam and "weight_decay" not in params:
+            decay = 0.01
+        return (AdamW if decoupled else Adam)(
+            parameters, adam.lr, adam.betas, adam.eps, decay, adam.amsgrad, maximize=adam.maximize
+        )
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"The config's optimizer {name} cannot be made: {error}.") from error
+
+
+def move_to_fast_path(optimizer: Optimizer) -> None:
+    """Turns a plain torch Adam into ours, in place, so that all references to it stay good."""
+    ours = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW}.get(type(optimizer))
+    groups = optimizer.param_groups
+    if ours and not any(group.get("capturable") or group.get("differentiable") for group in groups):
+        ours._take_over(optimizer)

@@ -1,0 +1,77 @@
+"""An engine's checkpoints: one folder for each tag, and a file `latest` that names the newest."""
+
+import os
+import uuid
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from swapstore.checkpoint import folder, names, pickles
+from swapstore.errors import ConfigError, StorageError
+from swapstore.log import logger
+from swapstore.paging import tensorfile
+
+_LATEST = "latest"
+_MAX_TAG = 255
+
+
+def folder_for(directory: folder.Location, tag: object) -> Path:
+    name = str(tag)
+    parts = name.split("/")
+    if {"", ".", ".."} & {*parts} or name == _LATEST or "\0" in name or name != name.strip():
+        raise ConfigError(f"The tag {name!r:.80} cannot name a folder in {os.fspath(directory)!r}.")
+    return folder.resolve(directory) / name
+
+
+def note_latest(directory: folder.Location, tag: object) -> None:
+    root = folder.resolve(directory)
+    partial = root / f".{uuid.uuid4().hex}.partial"
+    try:
+        with partial.open("x", encoding="utf-8") as file:
+            file.write(str(tag))
+            file.flush()
+            os.fsync(file)
+        partial.replace(root / _LATEST)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise StorageError(f"Cannot write {str(root / _LATEST)!r}: {error}.") from error
+
+
+def find(directory: folder.Location, tag: object) -> Path | None:
+    """With no tag, the latest; and as in DeepSpeed, None if there is no latest."""
+    if tag is None:
+        latest = folder.resolve(directory) / _LATEST
+        try:
+            with latest.open(encoding="utf-8", errors="replace") as file:
+                tag = file.read(_MAX_TAG + 1).strip()
+        except FileNotFoundError:
+            logger.warning("Nothing was loaded: there is no %r, and no tag.", str(latest))
+            return None
+        except OSError as error:
+            raise ConfigError(f"Cannot read {str(latest)!r}: {error}.") from error
+    path = folder_for(directory, tag)
+    refuse_deepspeeds(path)
+    return path
+
+
+def refuse_deepspeeds(path: Path) -> None:
+    if any(path.glob("*model_states.pt")):
+        raise ConfigError(
+            f"{str(path)!r} is DeepSpeed's own checkpoint, which swapstore does not read. Convert "
+            "its weights with the zero_to_fp32.py beside it, and load those into the model."
+        )
+
+
+def write_weights(path: Path, model: nn.Module, with_frozen: bool) -> None:
+    """In safetensors' format if the name says so, and else in `torch.save`'s."""
+    state = names.state_of(names.unwrapped(model), with_frozen)
+    weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".safetensors":
+            packed = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
+            tensorfile.write_file(packed, path, {"format": "pt"})
+        else:
+            pickles.write_file(weights, path)
+    except OSError as error:
+        raise StorageError(f"Cannot write {str(path)!r}: {error}.") from error

@@ -1,0 +1,73 @@
+"""One update, for the engine and the Trainer: unscale, clip, and step unless it overflowed."""
+
+import math
+import warnings
+from collections.abc import Iterable
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swapstore.engine.scaling import LossScaler
+from swapstore.optim import Adam
+from swapstore.optim.clipping import clip_factor, global_norm
+from swapstore.optim.masters import step_on_masters
+from swapstore.optim.state import MASTERS
+from swapstore.paging.gradients import scale_gradient
+
+
+class Stepper:
+    def __init__(self, optimizer: Optimizer, scaler: LossScaler) -> None:
+        self.optimizer = optimizer
+        self.scaler = scaler
+        self.norm: float | None = None  # of the latest gradients, before clipping
+        self._factor: float | None = None  # that the gradients are still owed, once measured
+        self._publish(overflowed=False)
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def clip(self, parameters: Iterable[Tensor], max_norm: float, excess: float) -> float:
+        """Returns the norm. The gradients are `excess` times their true size."""
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        self.norm = norm = global_norm(gradients) / excess
+        self._factor = (clip_factor(norm, max_norm) if max_norm else 1.0) / excess
+        narrow = any(gradient.dtype in MASTERS for gradient in gradients)
+        if math.isfinite(norm) and self._factor != 1 and excess == 1 and not narrow:
+            for gradient in gradients:
+                scale_gradient(gradient, self._factor)
+            self._factor = 1.0
+        return norm
+
+    def step(self) -> bool:
+        """Says whether the weights were updated."""
+        if self._factor is None:
+            self.clip(self.parameters(), 0, self.scaler.scale)
+        assert self.norm is not None and self._factor is not None
+        optimizer, factor, finite = self.optimizer, self._factor, math.isfinite(self.norm)
+        self._factor = None
+        if not finite:
+            if isinstance(optimizer, Adam):
+                optimizer.skipped_steps += 1
+            if not self.scaler.is_dynamic:
+                message = f"Skipping an optimizer step, because the gradients' norm is {self.norm}."
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
+        elif isinstance(optimizer, Adam):
+            optimizer._gradient_factor = factor
+            try:
+                optimizer.step()
+            finally:
+                del optimizer._gradient_factor
+        else:
+            step_on_masters(optimizer, factor)
+        self.scaler.update(overflowed=not finite)
+        self._publish(overflowed=not finite)
+        return finite
+
+    def restore_scale(self, state: dict[str, float]) -> None:
+        self.scaler.load_state_dict(state)
+        self._publish(overflowed=False)
+
+    def _publish(self, overflowed: bool) -> None:
+        """DeepSpeed's scripts read these from the optimizer."""
+        scale = self.scaler.scale
+        vars(self.optimizer).update(cur_scale=scale, loss_scale=scale, overflow=overflowed)

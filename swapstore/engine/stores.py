@@ -1,0 +1,37 @@
+"""The stores that configs open. Equal settings share one, so that `host_memory` holds for all."""
+
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+from swapstore.engine.config import Config
+from swapstore.store import Store, blocks_of
+from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
+
+_by_settings: WeakValueDictionary[object, Store] = WeakValueDictionary()
+_users: WeakKeyDictionary[Store, WeakSet[object]] = WeakKeyDictionary()
+
+
+def store_for(config: Config) -> Store:
+    settings = tuple(config.nvme_paths), config.swapstore, config.aio
+    store = _by_settings.get(settings)
+    if store is None or blocks_of(store).monitor.closed_because:
+        store = _by_settings[settings] = Store(
+            config.nvme_paths or None,
+            config.swapstore.host_memory,
+            request_size=config.aio.block_size,
+            queue_depth=config.aio.queue_depth or DEFAULT_QUEUE_DEPTH,
+        )
+        _users[store] = WeakSet()
+    return store
+
+
+def join(store: Store, user: object) -> None:
+    if store in _users:
+        _users[store].add(user)
+
+
+def leave(store: Store, user: object) -> None:
+    """Closes the store after its last user, if a config opened it."""
+    if (users := _users.get(store)) is not None:
+        users.discard(user)
+        if not users:
+            store.close()

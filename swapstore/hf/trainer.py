@@ -1,0 +1,188 @@
+"""A `Trainer` that trains a paged model, as the config in `TrainingArguments.deepspeed` says."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from swapstore.checkpoint import folder
+from swapstore.checkpoint.loading import load
+from swapstore.checkpoint.saving import save
+from swapstore.engine import checkpointing, optimizers, placing, saving
+from swapstore.engine.config import Config
+from swapstore.engine.progress import Progress
+from swapstore.engine.scaling import LossScaler
+from swapstore.engine.startup import check_accumulation, scheduler_from
+from swapstore.errors import ConfigError
+from swapstore.hf.accelerator import PagedAccelerator, SteppedOptimizer
+from swapstore.hf.arguments import config_of
+from swapstore.paging import offload_activations, store_of
+from swapstore.store import Store
+
+_FOLDER = "swapstore"  # within each of the Trainer's checkpoints
+
+if TYPE_CHECKING:
+    _Base: Any = transformers.Trainer
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Put it first among the bases of any subclass of `transformers.Trainer`.
+
+    With neither a config nor a paged model, it changes nothing.
+    """
+
+    store: Store | None = None  # where the model's training state lives
+    _settings: Config | None = None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        paged = isinstance(self.model, nn.Module) and store_of(self.model.parameters())
+        if not (args.deepspeed or paged):
+            super().create_accelerator_and_postprocess()
+            return
+        if getattr(args, "deepspeed_plugin", None) is not None or args.fsdp:
+            raise ConfigError(
+                "These TrainingArguments have set up DeepSpeed or FSDP. Use "
+                "swapstore.hf.TrainingArguments or ArgumentsMixin, and leave `fsdp` unset."
+            )
+        if args.n_gpu > 1:
+            args._n_gpu = 1  # as with DeepSpeed: several GPUs take torchrun, not DataParallel
+        self._settings = config_of(args)
+        check_accumulation(self._settings)
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = PagedAccelerator
+        self.accelerator.loss_scaler = LossScaler(self._settings.fp16)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        built: dict[str, Any] = super()._build_accelerator_args(**kwargs)
+        # As with DeepSpeed, 16-bit training is in the weights' dtype, and not under autocast.
+        return built | {"mixed_precision": "no"} if self._settings else built
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if self._settings is None:
+            super()._move_model_to_device(model, device)
+            return
+        self.store = store = placing.place(model, self._settings, device)
+        self._progress = Progress(self._settings, store)
+        checkpointing._follow(store, self._settings.activation_checkpointing.cpu_checkpointing)
+
+    @property
+    def place_model_on_device(self) -> bool:
+        return self._settings is not None or self._places_model
+
+    @place_model_on_device.setter
+    def place_model_on_device(self, value: bool) -> None:
+        self._places_model = value
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        """The config's, on the Trainer's parameter groups, unless the user chose another."""
+        section = self._settings.optimizer if self._settings else None
+        chosen = self.optimizer_cls_and_kwargs or not self.args.optim.startswith("adamw_torch")
+        if section and self.optimizer is None and not chosen:
+            decaying = set(self.get_decay_parameter_names(self.model))
+            trained = [(n, p) for n, p in self.model.named_parameters() if p.requires_grad]
+            decay = section.params.get("weight_decay", self.args.weight_decay)
+            groups = [
+                {"params": [p for name, p in trained if name in decaying], "weight_decay": decay},
+                {"params": [p for name, p in trained if name not in decaying], "weight_decay": 0.0},
+            ]
+            self.optimizer: Any = optimizers.from_config(section.type, section.params, groups)
+        optimizer: Optimizer = super().create_optimizer(*args, **kwargs)
+        return optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self._settings and self._settings.scheduler and self.lr_scheduler is None:
+            settings = config_of(self.args, num_training_steps)
+            self.lr_scheduler: Any = scheduler_from(settings, optimizer or self.optimizer)
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def compute_loss_context_manager(self) -> contextlib.ExitStack:
+        stack: contextlib.ExitStack = super().compute_loss_context_manager()
+        if self._settings and self.store and self.model.training:
+            stack.enter_context(self._progress.timing("forward"))
+            if self._settings.activation_checkpointing.cpu_checkpointing:
+                stack.enter_context(offload_activations(self.store))
+        return stack
+
+    def _prepare_input(self, data: Any) -> Any:
+        data = super()._prepare_input(data)
+        precision = self._settings.precision if self._settings else "fp32"
+        narrows = precision != "fp32" and isinstance(data, Tensor) and data.is_floating_point()
+        return data.to(placing.DTYPES[precision]) if narrows else data
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self._settings and self.accelerator.stepper:
+            self._progress.note_step(self.state.global_step, self.accelerator.stepper)
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        only_weights = self.args.save_only_model and self.args.load_best_model_at_end
+        if self._settings and _internal_call and only_weights and output_dir:
+            save(Path(output_dir, _FOLDER), self.model, None, None, with_frozen=self._saves_frozen)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._settings is None:
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
+        extra = {
+            "scheduler": self.lr_scheduler.state_dict(),
+            "loss_scaler": self.accelerator.loss_scaler.state_dict(),
+        }
+        path = Path(output_dir, _FOLDER)
+        save(path, self.model, self._bare_optimizer, extra, with_frozen=self._saves_frozen)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Ours is loaded later and at once, when the optimizer exists."""
+        for inner in Path(resume_from_checkpoint).glob("global_step*"):
+            saving.refuse_deepspeeds(inner)
+        if not self._is_ours(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not self._is_ours(checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        path = Path(checkpoint, _FOLDER)
+        with folder.opened(path) as (manifest, _):
+            optimizer = self._bare_optimizer if manifest.optimizer else None
+        # The Trainer restores the random generators itself, once it has skipped the batches.
+        extra = load(path, self.model, optimizer, "frozen", with_randomness=False)
+        if optimizer is not None:
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+            self.accelerator.stepper.restore_scale(extra["loss_scaler"])
+
+    def _load_best_model(self) -> None:
+        best = self.state.best_model_checkpoint
+        if self._is_ours(best):
+            load(Path(best, _FOLDER), self.model, None, "frozen", with_randomness=False)
+        else:
+            super()._load_best_model()
+
+    def _is_ours(self, checkpoint: str) -> bool:
+        found = os.path.lexists(Path(checkpoint, _FOLDER))
+        if found and self._settings is None:
+            raise ConfigError(f"{checkpoint!r} needs the `deepspeed=` config to be resumed.")
+        return found
+
+    @property
+    def _bare_optimizer(self) -> Optimizer:
+        optimizer = self.optimizer
+        return optimizer.optimizer if isinstance(optimizer, SteppedOptimizer) else optimizer  # type: ignore[no-any-return]
+
+    @property
+    def _saves_frozen(self) -> bool:
+        """An adapter's checkpoints leave the base model out, as the plain Trainer's do."""
+        return not getattr(self.model, "peft_config", None)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """transformers' own, on a model that lives in the config's store."""

@@ -1,0 +1,65 @@
+"""Steps any torch optimizer on fp32 masters of its 16-bit weights, as our Adam does by itself.
+
+For the length of a step the masters take the weights' places in the optimizer. Between steps each
+is part of its weight's state, so checkpoints keep it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swapstore.optim.state import MASTERS, new_state
+from swapstore.paging.boxes import boxes_of
+from swapstore.paging.gradients import scale_gradient
+
+_MASTER = "fp32_weight"
+
+
+def step_on_masters(optimizer: Optimizer, factor: float) -> None:
+    """The gradients are multiplied by `factor` in fp32, where they cannot underflow."""
+    places: list[tuple[list[Tensor], int, Tensor, Tensor]] = []
+    try:
+        with torch.no_grad():
+            for parameters in (group["params"] for group in optimizer.param_groups):
+                for index, weight in enumerate(parameters):
+                    if weight.grad is not None and weight.dtype in MASTERS:
+                        master = _master_for(weight, optimizer.state[weight])
+                        master.grad = _widened(weight.grad, "gradients")
+                        places.append((parameters, index, weight, master))
+                        parameters[index] = master
+                        optimizer.state[master] = optimizer.state.pop(weight)
+                        del optimizer.state[master][_MASTER]  # an empty state means a first step
+                    if factor != 1 and (gradient := parameters[index].grad) is not None:
+                        scale_gradient(gradient, factor)
+        optimizer.step()
+        with torch.no_grad():
+            for _, _, weight, master in places:
+                weight.copy_(master)
+    finally:
+        for parameters, index, weight, master in places:
+            parameters[index] = weight
+            master.grad = None
+            optimizer.state[weight] = optimizer.state.pop(master, {}) | {_MASTER: master.detach()}
+
+
+def _master_for(weight: Tensor, state: dict[str, Any]) -> Tensor:
+    for name, value in state.items():
+        # Made by the optimizer's constructor, or rounded by its `load_state_dict`.
+        if isinstance(value, Tensor) and value.dtype == weight.dtype:
+            state[name] = _widened(value, name)
+    master: Tensor | None = state.get(_MASTER)
+    if master is None or (master.shape, master.device) != (weight.shape, weight.device):
+        master = state[_MASTER] = _widened(weight, _MASTER)
+    else:
+        for box in boxes_of(master):  # where the user has edited the weight, that wins
+            values = weight[box]
+            master[box] = torch.where(master[box].to(weight.dtype) == values, master[box], values)
+    return master.detach().requires_grad_()
+
+
+def _widened(tensor: Tensor, role: str) -> Tensor:
+    if tensor.is_sparse:
+        return tensor.float()
+    return new_state(tensor, role, torch.float32).copy_(tensor)
