@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,13 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swapstore.checkpoint import folder, names, optimizers
+from swapstore.checkpoint.gathering import exportable, gathered
 from swapstore.checkpoint.manifest import name_of_dtype
 from swapstore.checkpoint.spans import identity_of, require_plain_values
+from swapstore.checkpoint.team import Team
 from swapstore.errors import ConfigError, StorageError
 from swapstore.optim import Adam
 from swapstore.optim.state import master_of
 from swapstore.paging import is_paged, tensorfile
 from swapstore.paging.boxes import boxes_of
+from swapstore.paging.shards import local_of, sharded_like
 from swapstore.paging.tensor import alias_like
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -40,21 +44,29 @@ def export_weights(
     if folder.is_checkpoint(target) or target.is_file():
         what = "a file" if target.is_file() else "a checkpoint"
         raise ConfigError(f"Will not export to {str(target)!r}, which is {what}.")
-    save_pretrained: Any = getattr(model, "save_pretrained", None)
 
     exported: dict[object, Tensor] = {}
     weights = {}
     with torch.no_grad():
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, Tensor):
-                continue
+        for name, tensor in exportable(model).items():
             require_plain_values(tensor, name)
             identity = identity_of(tensor)
             if identity not in exported:
                 converts = dtype and tensor.is_floating_point() and tensor.dtype != dtype
                 masters = _masters(optimizer, tensor) if converts else {}
-                exported[identity] = _convert(tensor, dtype if converts else None, masters)
-            weights[names.bare(name)] = exported[identity]
+                local = _convert(local_of(tensor), dtype if converts else None, masters)
+                exported[identity] = sharded_like(local, tensor)
+            weights[name] = exported[identity]
+    team, weights = Team.of(model), gathered(weights)
+    with team.agreeing():
+        if team.rank == 0:
+            _write(target, model, weights, dtype)
+
+
+def _write(
+    target: Path, model: nn.Module, weights: dict[str, Tensor], dtype: torch.dtype | None
+) -> None:
+    save_pretrained: Any = getattr(model, "save_pretrained", None)
     try:
         target.mkdir(parents=True, exist_ok=True)
         if save_pretrained is None:
@@ -71,7 +83,7 @@ def export_weights(
 
 def _masters(optimizer: Optimizer | None, tensor: Tensor) -> Mapping[str, Any]:
     if isinstance(optimizer, Adam) and tensor in optimizer.state:
-        return optimizer._standalone_state(tensor)
+        return {name: local_of(v) for name, v in optimizer._standalone_state(tensor).items()}
     return {}
 
 

@@ -43,6 +43,9 @@ class Draft:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         return os.open(self.folder / _pending(name, self.id), flags, 0o666)
 
+    def holds(self, name: str) -> bool:
+        return (self.folder / _pending(name, self.id)).exists()
+
     def commit(self, text: bytes) -> None:
         with open(self.create(manifests.NAME), "wb") as file:
             file.write(text)

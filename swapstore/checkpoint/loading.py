@@ -14,6 +14,7 @@ from swapstore.checkpoint.manifest import NAME, Manifest, OptimizerRecord, Tree
 from swapstore.checkpoint.reader import reading
 from swapstore.checkpoint.spans import identity_of, require_plain_values
 from swapstore.checkpoint.targets import Mismatch, Targets
+from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import MALFORMED, Path, decode, tensor_key
 from swapstore.errors import ConfigError, CorruptionError, SwapError
 from swapstore.optim import Adam
@@ -43,25 +44,36 @@ def load(
     check_extra: Callable[[Any], None] = lambda extra: None,
 ) -> Any:
     """`check_extra` may raise `Mismatch`, and then nothing has changed."""
-    optimizers.check_arguments(model, optimizer)
-    model = names.unwrapped(model)
-    with reading(path) as reader, torch.inference_mode(False), torch.no_grad():
-        with _refusing(str(reader.path)):
-            plan = _Plan(reader.manifest, model, optimizer, missing)
+    team = Team.of(model)
+    with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
+        with team.agreeing():
+            optimizers.check_arguments(model, optimizer)
+            reader = stack.enter_context(reading(path))
+            with _refusing(str(reader.path)):
+                plan = _Plan(reader.manifest, names.unwrapped(model), optimizer, missing, team.rank)
         targets = plan.targets
-        everything, again = reader.all_chunks(), reader.chunks_of(targets.live)
-        with contextlib.ExitStack() as overwriting:
-            with reader.working("Loading", everything + again) as crew:
-                reader.read(everything, targets.fresh, crew)
-                with _refusing(str(reader.path)):
-                    values = plan.decode()
-                    check_extra(values["extra"])
-                if isinstance(optimizer, Adam):
-                    optimizer._expect_new_weights()
-                overwriting.enter_context(targets.overwriting())
-                reader.read(again, targets.live, crew)
+        fresh, again = reader.chunks_of(targets.fresh), reader.chunks_of(targets.live)
+        # Each rank checks what it needs, and its share of what no rank does.
+        answers = team.exchange((reader.manifest.id, fresh + again))
+        if len({checkpoint_id for checkpoint_id, _ in answers}) > 1:
+            raise ConfigError(f"The ranks see different checkpoints at {str(reader.path)!r}.")
+        unclaimed = set(reader.all_chunks()).difference(*(chunks for _, chunks in answers))
+        checked = sorted({*fresh, *again, *sorted(unclaimed)[team.rank :: team.size]})
+        # The threads have to end before a failure spoils their targets.
+        overwriting = stack.enter_context(contextlib.ExitStack())
+        crew = stack.enter_context(reader.working("Loading", checked + again))
+        with team.agreeing():
+            reader.read(checked, targets.fresh, crew)
+            with _refusing(str(reader.path)):
+                values = plan.decode()
+                check_extra(values["extra"])
+        with team.agreeing():
+            if isinstance(optimizer, Adam):
+                optimizer._expect_new_weights()
+            overwriting.enter_context(targets.overwriting())
+            reader.read(again, targets.live, crew)
             plan.install(values)
-    if with_randomness:
+    if with_randomness and team.rank < len(reader.manifest.random):
         randomness.restore(values["random"])
     return values["extra"]
 
@@ -84,7 +96,12 @@ class _Plan:
     """Pairs a checkpoint's contents with a model and an optimizer, and changes neither."""
 
     def __init__(
-        self, manifest: Manifest, model: nn.Module, optimizer: Optimizer | None, missing: Missing
+        self,
+        manifest: Manifest,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        missing: Missing,
+        rank: int,
     ) -> None:
         self.targets = Targets(manifest.tensors)
         self._manifest = manifest
@@ -93,7 +110,10 @@ class _Plan:
         self._state = model.state_dict(keep_vars=True)
         self._keys = {names.bare(key): key for key in self._state}
         self._positions: list[list[int]] = []
-        self._trees = {"random": manifest.random[0], "extra": manifest.extra}
+        self._trees = {
+            "random": manifest.random[rank % len(manifest.random)],
+            "extra": manifest.extra,
+        }
         self._trees["model"] = _as_tree(self._pair_model(missing))
         if optimizer is not None:
             if manifest.optimizer is None:

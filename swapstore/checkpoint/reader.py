@@ -12,9 +12,10 @@ from torch import Tensor
 from swapstore.aio.files import bypass_page_cache
 from swapstore.checkpoint import folder, planes
 from swapstore.checkpoint.crew import Crew, working
-from swapstore.checkpoint.manifest import ALIGNMENT, Manifest, checksum
-from swapstore.checkpoint.spans import Span, Spans, is_flat, memory_of
+from swapstore.checkpoint.manifest import ALIGNMENT, Manifest, Part, Stored, checksum
+from swapstore.checkpoint.spans import Span, Spans, is_flat, memory_of, own_rows
 from swapstore.errors import CorruptionError, StorageError
+from swapstore.paging.shards import local_of
 from swapstore.sizes import round_up
 
 Chunk = tuple[str, int]  # a file's name, and an index
@@ -44,10 +45,11 @@ class Reader:
         files = self.manifest.files
         return [(name, index) for name in files for index in range(len(files[name].checksums))]
 
-    def chunks_of(self, keys: Mapping[str, object]) -> list[Chunk]:
+    def chunks_of(self, targets: Mapping[str, Sequence[Tensor]]) -> list[Chunk]:
         size, chunks = self.manifest.chunk_bytes, set()
-        for stored in map(self.manifest.tensors.__getitem__, keys):
-            for part in stored.parts:
+        for key, tensors in targets.items():
+            stored = self.manifest.tensors[key]
+            for part in (part for tensor in tensors for part in _parts_for(stored, tensor, key)):
                 if nbytes := stored.bytes_in(part):
                     indices = range(part.offset // size, -(-(part.offset + nbytes) // size))
                     chunks |= {(part.file, index) for index in indices}
@@ -91,9 +93,12 @@ class Reader:
         found: dict[str, list[Span]] = {name: [] for name in self.manifest.files}
         for key, stored in self.manifest.tensors.items():
             tensor = next(iter(targets.get(key, ())[layer:]), None)
-            for part in filter(stored.bytes_in, stored.parts):
-                whole = tensor is None or stored.bytes_in(part) == stored.nbytes
-                rows = tensor if whole else tensor.data[slice(*part.rows)]  # type: ignore[union-attr]
+            parts = stored.parts if tensor is None else _parts_for(stored, tensor, key)
+            for part in filter(stored.bytes_in, parts):
+                rows = None if tensor is None else local_of(tensor)
+                if rows is not None and tensor is not None and rows.nbytes > stored.bytes_in(part):
+                    start = own_rows(tensor, key).first
+                    rows = rows.data[part.rows[0] - start : part.rows[1] - start]
                 name = key.partition("/")[2]
                 found[part.file].append(Span(part.offset, stored.bytes_in(part), name, rows))
         # A paged tensor with gaps is written by rewriting them too, and they may be another's.
@@ -120,6 +125,19 @@ class Reader:
             raise ValueError("its checksum does not match")
         if file.frames is not None:
             planes.unpack(stored, file.frames[index][1], memory[:length])
+
+
+def _parts_for(stored: Stored, target: Tensor, key: str) -> list[Part]:
+    """Cut down to the rows that this rank has of the target."""
+    first, end, _ = own_rows(target, key)
+    parts = []
+    for part in stored.parts:
+        if (start := max(first, part.rows[0])) < (stop := min(end, part.rows[1])):
+            skipped = (
+                stored.bytes_in(part) // (part.rows[1] - part.rows[0]) * (start - part.rows[0])
+            )
+            parts.append(Part(file=part.file, offset=part.offset + skipped, rows=[start, stop]))
+    return parts
 
 
 @contextlib.contextmanager

@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import pathlib
 import shutil
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -13,16 +15,28 @@ from torch.optim import Optimizer
 
 from swapstore.checkpoint import folder, names, optimizers, randomness, writer
 from swapstore.checkpoint.crew import working
-from swapstore.checkpoint.manifest import Manifest, OptimizerRecord, Tree, serialize
+from swapstore.checkpoint.manifest import (
+    DataFile,
+    Manifest,
+    OptimizerRecord,
+    Stored,
+    Tree,
+    serialize,
+)
+from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import Path, encode
 from swapstore.checkpoint.writer import FileWriter, Section
 from swapstore.errors import ConfigError, StorageError, SwapError
 from swapstore.paging import is_paged
 from swapstore.paging.optimizer_state import unfinished_steps
+from swapstore.paging.shards import local_of
 from swapstore.sizes import format_size
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNUSABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
+
+# What one rank wrote: its files, the places of its tensors, and its random generators.
+_Share = tuple[dict[str, DataFile], list[tuple[str, Stored]], Tree]
 
 
 def save_checkpoint(
@@ -36,6 +50,7 @@ def save_checkpoint(
 
     A checkpoint that is there already stays whole until the new one is. Any other folder with
     something in it is refused. Gradients are not saved, so call this between optimizer steps.
+    All ranks call it for a sharded model.
     """
     save(path, model, optimizer, extra, compress)
 
@@ -49,40 +64,68 @@ def save(
     with_gradients: bool = False,
     with_frozen: bool = True,
 ) -> None:
-    path = folder.resolve(location)
+    team = Team.of(model)
+    with team.agreeing():
+        path = folder.resolve(location)
+        sections, fields = _collect(model, optimizer, extra, with_gradients, with_frozen, team.rank)
+        files = [FileWriter(section, bool(compress), team) for section in sections]
+        files = [file for file in files if file.index or file is files[0]]
+    explaining = functools.partial(_explaining, path, sum(f.size for f in files), bool(compress))
+
+    with explaining(), contextlib.ExitStack() as publishing:
+        with team.agreeing(), explaining():
+            opened = None if team.rank else publishing.enter_context(folder.drafting(path))
+        draft = team.exchange(opened)[0]
+        assert draft
+        with team.agreeing(), explaining():
+            written = _write(draft, files, f"Saving {path.name}", compress)
+        index = [pair for file in files for pair in file.index.items()]
+        shares = team.exchange((written, index, fields.pop("random")))
+        with team.agreeing(), explaining():
+            if team.rank == 0:
+                draft.commit(serialize(_manifest_of(draft, shares, fields)))
+                publishing.close()
+
+
+def _collect(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    extra: Any,
+    with_gradients: bool,
+    with_frozen: bool,
+    rank: int,
+) -> tuple[list[Section], dict[str, Any]]:
+    """The tensors, and the manifest's fields that refer to them."""
     optimizers.check_arguments(model, optimizer)
     model = names.unwrapped(model)
-    for blocks in {p._backing.blocks for p in model.parameters() if is_paged(p)}:
+    state = names.state_of(model, with_frozen)
+    for blocks in {p._backing.blocks for p in map(local_of, model.parameters()) if is_paged(p)}:
         blocks.finish_updates()
     if optimizer in unfinished_steps:
         raise SwapError(
             "Nothing was saved: the optimizer's last step was cut short, and may have changed "
             "only some of the state. Resume from an earlier checkpoint."
         )
-
     weights, gradients, extras = (
         Section(name, _dotted) for name in ("model", "gradients", "extra")
     )
     sections = [weights, gradients, extras]
-    state = names.state_of(model, with_frozen)
-    fields: dict[str, Any] = {
+    random = encode(
+        randomness.capture(), ("random", f"random{f'-{rank}' * bool(rank)}"), extras.keep
+    )
+    extras.private.update(extras.tensors)
+    return sections, {
         "model": {name: encode(state[name], ("model", name), weights.keep) for name in state},
         "optimizer": None if optimizer is None else _describe(optimizer, model, sections),
         "gradients": _gradients_of(model, gradients) if with_gradients else None,
-        "random": [encode(randomness.capture(), ("random", "random"), extras.keep)],
+        "random": random,
         "extra": encode(extra, ("extra",), extras.keep),
     }
-    files = [FileWriter(s, bool(compress)) for s in sections if s.tensors or s is weights]
-    try:
-        with folder.drafting(path) as draft:
-            draft.commit(serialize(_write(draft, files, fields, f"Saving {path.name}", compress)))
-    except OSError as error:
-        raise _explain(error, path, sum(file.size for file in files), compress) from error
 
 
 def _write(
-    draft: folder.Draft, files: list[FileWriter], fields: dict[str, Any], label: str, compress: bool
-) -> Manifest:
+    draft: folder.Draft, files: list[FileWriter], label: str, compress: bool
+) -> dict[str, DataFile]:
     with contextlib.ExitStack() as stack:
         descriptors = {}
         for file in files:
@@ -91,13 +134,33 @@ def _write(
             file.reserve(fd)
         total = sum(file.size for file in files)
         crew = stack.enter_context(working(label, total, writer.CHUNK_BYTES, compress))
-        return Manifest(
-            id=draft.id,
-            chunk_bytes=writer.CHUNK_BYTES,
-            files={file.name: file.write(fd, crew) for file, fd in descriptors.items()},
-            tensors={key: stored for file in files for key, stored in file.index.items()},
-            **fields,
-        )
+        return {file.name: file.write(fd, crew) for file, fd in descriptors.items()}
+
+
+def _manifest_of(draft: folder.Draft, shares: list[_Share], fields: dict[str, Any]) -> Manifest:
+    files: dict[str, DataFile] = {}
+    tensors: dict[str, Stored] = {}
+    for rank, (written, index, _) in enumerate(shares):
+        if not all(map(draft.holds, written)):
+            raise ConfigError(
+                f"Rank 0 cannot see what rank {rank} wrote to {str(draft.folder)!r}. "
+                "Save to a folder that all nodes share."
+            )
+        files |= written
+        for key, stored in index:
+            if tensors.setdefault(key, stored) is not stored:
+                tensors[key].parts += stored.parts
+    for stored in tensors.values():
+        stored.parts.sort(key=lambda part: part.rows)
+    randoms = [random for _, _, random in shares]
+    return Manifest(
+        id=draft.id,
+        chunk_bytes=writer.CHUNK_BYTES,
+        files=files,
+        tensors=tensors,
+        random=randoms,
+        **fields,
+    )
 
 
 def _dotted(path: Path) -> str:
@@ -132,10 +195,18 @@ def _describe(optimizer: Optimizer, model: nn.Module, sections: list[Section]) -
     )
 
 
+@contextlib.contextmanager
+def _explaining(path: pathlib.Path, needed: int, compress: bool) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _explain(error, path, needed, compress) from error
+
+
 def _explain(error: OSError, path: pathlib.Path, needed: int, compress: bool) -> Exception:
     message = f"Cannot save the checkpoint {str(path)!r}: {error.strerror or error}."
     if error.errno in _UNUSABLE or error.errno == errno.ENAMETOOLONG:
-        return ConfigError(f"{message} Give a folder that this user can write to.")
+        return ConfigError(f"{message} Give a folder that this user, on every node, can write to.")
     if error.errno in _FULL:
         free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
         amount = f"{'up to ' * compress}{format_size(needed)}"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from swapstore.errors import ConfigError
 from swapstore.paging import internals, is_paged
+from swapstore.paging.shards import Rows, is_sharded, local_of, rows_of
 from swapstore.paging.tensor import byte_range
 
 # Operations on paged tensors change their bookkeeping, which plain transfers do not.
@@ -52,6 +53,9 @@ class Spans:
 
 
 def require_plain_values(tensor: Tensor, name: str) -> None:
+    if is_sharded(tensor):
+        rows_of(tensor, name)
+        tensor = local_of(tensor)
     dispatches = type(tensor).__torch_dispatch__ is not internals.no_torch_dispatch
     problems = {
         "a lazy parameter; run one forward pass first": torch.nn.parameter.is_lazy(tensor),
@@ -68,6 +72,7 @@ def require_plain_values(tensor: Tensor, name: str) -> None:
 
 def identity_of(tensor: Tensor) -> object:
     """Equal for tensors that are the same elements of the same memory, as tied weights are."""
+    tensor = local_of(tensor)
     if not tensor.numel():
         return id(tensor)
     layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -75,7 +80,15 @@ def identity_of(tensor: Tensor) -> object:
 
 
 def memory_of(tensor: Tensor) -> object:
+    tensor = local_of(tensor)
     return tensor._backing if is_paged(tensor) else internals.storage_key(tensor)
+
+
+def own_rows(tensor: Tensor, name: str) -> Rows:
+    """Those that this rank has."""
+    if is_sharded(tensor):
+        return rows_of(tensor, name)
+    return Rows(0, len(tensor) if tensor.dim() else 1, is_replica=False)
 
 
 def is_flat(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from swapstore.checkpoint.spans import identity_of, memory_of, require_plain_val
 from swapstore.errors import BudgetError, StorageError
 from swapstore.optim.state import new_state
 from swapstore.paging import internals, is_paged
+from swapstore.paging.shards import is_sharded, local_of, with_padding
 from swapstore.paging.tensor import alias_like, covers_backing
 from swapstore.sizes import format_size
 from swapstore.store.budget import available_memory
@@ -68,7 +69,7 @@ class Targets:
             self.overwrite(key, present, role)
             return present
         alike = stored.shape == list(parameter.shape)
-        if not is_paged(parameter) and (parameter.is_cpu or not alike):
+        if not is_paged(local_of(parameter)) and (parameter.is_cpu or not alike):
             self._take_memory(key)
         if alike:
             tensor = new_state(parameter, role, stored.torch_dtype)
@@ -86,7 +87,7 @@ class Targets:
     @contextlib.contextmanager
     def overwriting(self) -> Iterator[None]:
         """If this fails halfway, paged targets refuse all use: they are neither old nor new."""
-        tensors = [tensor for tensors in self.live.values() for tensor in tensors]
+        tensors = [with_padding(local_of(t)) for tensors in self.live.values() for t in tensors]
         backings = {tensor._backing for tensor in tensors if is_paged(tensor)}
         try:
             for tensor in tensors:
@@ -114,7 +115,8 @@ class Targets:
         return stored.shape == list(tensor.shape) and stored.torch_dtype == tensor.dtype
 
     def _can_reuse(self, key: str, present: Tensor, parameter: Tensor) -> bool:
-        if present.layout != torch.strided or is_paged(present) != is_paged(parameter):
+        kinds = {(is_sharded(t), is_paged(local_of(t))) for t in (present, parameter)}
+        if present.layout != torch.strided or len(kinds) > 1:
             return False
         alone = memory_of(present) not in self._memories and internals.is_dense(present)
         return alone and self._fits(key, present)

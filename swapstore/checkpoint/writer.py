@@ -11,9 +11,11 @@ from swapstore.aio.files import bypass_page_cache
 from swapstore.checkpoint import planes
 from swapstore.checkpoint.crew import Crew
 from swapstore.checkpoint.manifest import ALIGNMENT, DataFile, Part, Stored, checksum, name_of_dtype
-from swapstore.checkpoint.spans import Span, Spans, identity_of, require_plain_values
+from swapstore.checkpoint.spans import Span, Spans, identity_of, own_rows, require_plain_values
+from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import Path, describe
 from swapstore.paging import is_paged, tensorfile
+from swapstore.paging.shards import is_sharded, local_of
 from swapstore.sizes import MIB, round_up
 
 CHUNK_BYTES = 4 * MIB
@@ -28,6 +30,7 @@ class Section:
         self.name = name
         self.tensors: dict[str, Tensor] = {}
         self.aliases: dict[str, str] = {}
+        self.private: set[str] = set()  # this rank's own, which rank 0 does not have
         self._name_for = name_for
         self._names: dict[object, str] = {}
 
@@ -45,10 +48,18 @@ class Section:
 
 
 class FileWriter:
-    def __init__(self, section: Section, compress: bool) -> None:
-        self.name = f"{section.name}.safetensors{'.zplanes' * compress}"
+    """Of a sharded tensor it writes this rank's rows. Any other is left to rank 0."""
+
+    def __init__(self, section: Section, compress: bool, team: Team) -> None:
+        suffix = f"-{team.rank}" * (team.size > 1)
+        self.name = f"{section.name}{suffix}.safetensors{'.zplanes' * compress}"
         self._compress = compress
-        tensors = dict(sorted(section.tensors.items(), key=lambda item: -item[1].itemsize))
+        tensors = {
+            name: local_of(tensor)
+            for name, tensor in sorted(section.tensors.items(), key=lambda item: -item[1].itemsize)
+            if not own_rows(tensor, name).is_replica
+            if is_sharded(tensor) or team.rank == 0 or name in section.private
+        }
         described = {name: _as_safetensors_sees(tensor) for name, tensor in tensors.items()}
         header = tensorfile.header(described, section.aliases | {"format": "pt"}, _WIDEST)
         spans = [Span(0, len(header), "", torch.frombuffer(bytearray(header), dtype=torch.uint8))]
@@ -57,10 +68,11 @@ class FileWriter:
         for name, tensor in tensors.items():
             if is_paged(tensor):
                 tensor._backing.before_reading()  # here, and not on several threads at once
-            rows = [0, len(tensor) if tensor.dim() else 1]
+            whole = section.tensors[name]
+            rows = list(own_rows(whole, name)[:2])
             self.index[f"{section.name}/{name}"] = Stored(
                 dtype=name_of_dtype(tensor.dtype),
-                shape=list(tensor.shape),
+                shape=list(whole.shape),
                 parts=[Part(file=self.name, offset=self.size, rows=rows)],
             )
             spans.append(Span(self.size, tensor.nbytes, name, tensor))

@@ -15,6 +15,7 @@ from swapstore.checkpoint import folder
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
 from swapstore.checkpoint.targets import Mismatch
+from swapstore.checkpoint.team import Team
 from swapstore.engine import checkpointing, launching, saving, stores
 from swapstore.engine.config import Config, fill
 from swapstore.engine.getters import Getters
@@ -151,7 +152,7 @@ class Engine(Getters, nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Accepted for DeepSpeed's sake: there is nothing to put off."""
+        """Accepted for DeepSpeed's sake. Unreduced gradients would fill the RAM, so none wait."""
         yield
 
     def empty_partition_cache(self) -> None:
@@ -203,8 +204,9 @@ class Engine(Getters, nn.Module):
             with_gradients=True,
             with_frozen=not exclude_frozen_parameters,
         )
-        if save_latest:
-            saving.note_latest(save_dir, tag)
+        with (team := Team.of(self.module)).agreeing():
+            if save_latest and team.rank == 0:
+                saving.note_latest(save_dir, tag)
         return True
 
     def load_checkpoint(
@@ -220,7 +222,9 @@ class Engine(Getters, nn.Module):
         """Returns the checkpoint's path and `client_state`, or two Nones if there is no latest."""
         if custom_load_fn is not None:
             raise ConfigError("load_checkpoint does not support custom_load_fn.")
-        if (path := saving.find(load_dir, tag)) is None:
+        with (team := Team.of(self.module)).agreeing():
+            found = None if team.rank else saving.find(load_dir, tag)
+        if (path := team.exchange(found)[0]) is None:
             return None, None
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from swapstore.errors import ConfigError
+from swapstore.store.budget import cores_per_rank
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -48,6 +49,12 @@ def init_distributed(
     elif init_method is None:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
     dist.init_process_group(backend, timeout=timeout, **options)
+
+
+def share_threads() -> None:
+    """torchrun sets one thread a rank by default, and other launchers leave each with them all."""
+    if torch.get_num_threads() > cores_per_rank():
+        torch.set_num_threads(cores_per_rank())
 
 
 def was_launched() -> bool:

@@ -1,17 +1,18 @@
-"""Gives a model the precision, the store and the device that a config asks for."""
+"""Gives a model the precision, the store, the device and the shards that a config asks for."""
 
+import contextlib
 import re
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from swapstore.engine import launching
+from swapstore.engine import launching, sharding
 from swapstore.engine.config import Config, fill
 from swapstore.engine.stores import store_for
-from swapstore.errors import ConfigError
 from swapstore.log import logger
 from swapstore.paging import internals, offload, store_of
+from swapstore.paging.fsdp import has_shards
 from swapstore.store import Store
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -20,15 +21,22 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 def place(model: nn.Module, config: Config, device: torch.device | None = None) -> Store:
     """Returns the model's own store if it has one, and else the config's."""
     if launching.world_size() > 1:
-        raise ConfigError("WORLD_SIZE is above 1, and several ranks are not supported yet.")
+        launching.init_distributed()
+        launching.share_threads()
     store = store_of(model.parameters()) or store_for(config)
     if config.nvme_paths and not store.stats().drives:
         logger.warning(
             "The config's nvme_path is not used: the model is already in a store with no drive."
         )
     device = device or device_for(model)
-    _cast(model, config)
-    offload(model, store, device, config.swapstore.device_memory if device.type != "cpu" else None)
+    shards = launching.world_size() > 1 and not has_shards(model)
+    with sharding.standing_in(model) if shards else contextlib.nullcontext():
+        _cast(model, config)
+        if shards:
+            internals.apply_to_tensors(model, lambda t: t if t.is_meta else t.to(device))
+            sharding.shard(model, device)
+        budget = None if device.type == "cpu" else config.swapstore.device_memory
+        offload(model, store, device, budget)
     return store
 
 

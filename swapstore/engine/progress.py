@@ -19,6 +19,7 @@ class Progress:
         self._breaks_down = config.wall_clock_breakdown
         self._interval = config.steps_per_print or int(self._breaks_down)
         self._store = store
+        self._steps = 0
         self._latest_step = -1
         self._start()
 
@@ -40,7 +41,7 @@ class Progress:
             self._start()
 
     def _start(self) -> None:
-        self._steps: int = 0
+        self._steps = 0
         self._phases: Counter[str] = Counter()  # microseconds
         self._since = time.perf_counter()
         self._before = self._store.stats()

@@ -7,6 +7,8 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from swapstore.checkpoint import folder, names, pickles
+from swapstore.checkpoint.gathering import gathered
+from swapstore.checkpoint.team import Team
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import logger
 from swapstore.paging import tensorfile
@@ -65,7 +67,13 @@ def refuse_deepspeeds(path: Path) -> None:
 def write_weights(path: Path, model: nn.Module, with_frozen: bool) -> None:
     """In safetensors' format if the name says so, and else in `torch.save`'s."""
     state = names.state_of(names.unwrapped(model), with_frozen)
-    weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    weights = gathered({name: value for name, value in state.items() if isinstance(value, Tensor)})
+    with (team := Team.of(model)).agreeing():
+        if team.rank == 0:
+            _write(path, weights)
+
+
+def _write(path: Path, weights: dict[str, Tensor]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.suffix == ".safetensors":

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from swapstore.engine import launching, optimizers, placing, schedules
+from swapstore.engine import launching, optimizers, placing, schedules, sharding
 from swapstore.engine.config import Config, Source, load_config
 from swapstore.engine.engine import Engine
 from swapstore.errors import ConfigError
@@ -53,11 +53,13 @@ def initialize(
     store = placing.place(model, settings)
     settings = placing.with_precision_of(model, settings)
     check_accumulation(settings)
+    parameters = sharding.successor_of(parameters)
     if optimizer is None and (section := settings.optimizer):
         optimizer = optimizers.from_config(section.type, section.params, parameters)
     elif optimizer is not None and not isinstance(optimizer, Optimizer):
         optimizer = optimizer(parameters)
     if optimizer is not None:
+        sharding.rebind(optimizer)
         optimizers.move_to_fast_path(optimizer)
         if lr_scheduler is None:
             lr_scheduler = scheduler_from(settings, optimizer)

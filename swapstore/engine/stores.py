@@ -3,6 +3,7 @@
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from swapstore.engine.config import Config
+from swapstore.engine.launching import local_rank
 from swapstore.store import Store, blocks_of
 from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
 
@@ -15,7 +16,7 @@ def store_for(config: Config) -> Store:
     store = _by_settings.get(settings)
     if store is None or blocks_of(store).monitor.closed_because:
         store = _by_settings[settings] = Store(
-            config.nvme_paths or None,
+            [path.replace("{local_rank}", str(local_rank())) for path in config.nvme_paths] or None,
             config.swapstore.host_memory,
             request_size=config.aio.block_size,
             queue_depth=config.aio.queue_depth or DEFAULT_QUEUE_DEPTH,

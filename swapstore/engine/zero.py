@@ -1,17 +1,21 @@
 """`swapstore.zero`: DeepSpeed's contexts for building a model and for touching its weights."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from swapstore.engine.config import Source, load_config
+from swapstore.engine.launching import global_rank
 from swapstore.engine.stores import store_for
 from swapstore.errors import ConfigError
 from swapstore.log import logger
-from swapstore.paging import building, offload
+from swapstore.paging import offload
+from swapstore.paging.fsdp import showing_whole
+from swapstore.paging.models import building_with
+from swapstore.paging.shards import is_sharded, local_of, rows_of
 
 __all__ = ["GatheredParameters", "Init"]
 
@@ -21,7 +25,8 @@ _REFUSED = ("mpu", "zero_quantized_weights", "zero_quantized_nontrainable_weight
 class Init(contextlib.ExitStack):
     """A context in which parameters go to the config's store as they are made.
 
-    Given a `module`, it pages that at once. `dtype` is torch's default dtype inside it.
+    Only rank 0 keeps their values, which `initialize` then shares out. Given a `module`, it pages
+    that at once. `dtype` is torch's default dtype inside it.
     """
 
     def __init__(
@@ -50,7 +55,7 @@ class Init(contextlib.ExitStack):
 
     def __enter__(self) -> "Init":
         if self._config:
-            self.enter_context(building(store_for(self._config)))
+            self.enter_context(building_with(store_for(self._config), hollow=global_rank() > 0))
         if self._dtype:
             self.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
@@ -59,10 +64,33 @@ class Init(contextlib.ExitStack):
 
 @contextlib.contextmanager
 def GatheredParameters(
-    params: Any,
+    params: Tensor | Iterable[Tensor] | None,
     modifier_rank: int | None = None,
     fwd_module: nn.Module | None = None,
     enabled: bool = True,
 ) -> Iterator[None]:
-    """Paged weights can always be read and edited, so there is nothing to gather."""
-    yield
+    """A context, for all ranks, in which sharded parameters are whole, in RAM.
+
+    The edits of `modifier_rank` are kept. Parameters that are not sharded need no gathering.
+    """
+    listed = [params] if isinstance(params, Tensor) else params or ()
+    sharded: list[Any] = list({id(p): p for p in listed if enabled and is_sharded(p)}.values())
+    if not sharded:
+        yield
+        return
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    with torch.no_grad():
+        wholes = [parameter.full_tensor().contiguous() for parameter in sharded]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(implicit_replication())
+        for parameter, whole in zip(sharded, wholes, strict=True):
+            stack.enter_context(showing_whole(parameter, whole))
+        yield
+    with torch.no_grad():
+        for parameter, whole in zip(sharded, wholes, strict=True):
+            if modifier_rank is not None:
+                torch.distributed.broadcast(whole, modifier_rank)
+            first, end, _ = rows_of(parameter, "A gathered parameter")
+            if not torch.equal(local := local_of(parameter), whole[first:end]):
+                local.copy_(whole[first:end])

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from swapstore.engine.optimizers import move_to_fast_path
 from swapstore.engine.scaling import LossScaler
+from swapstore.engine.sharding import rebind
 from swapstore.engine.stepping import Stepper
 from swapstore.errors import ConfigError
 
@@ -20,6 +21,7 @@ from swapstore.errors import ConfigError
 class SteppedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def __init__(self, optimizer: Optimizer, scaler: LossScaler) -> None:
         super().__init__(optimizer, device_placement=False)
+        rebind(optimizer)
         move_to_fast_path(optimizer)
         self.stepper = Stepper(optimizer, scaler)
 

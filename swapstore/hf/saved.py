@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import weakref
 from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import Self
@@ -11,11 +12,18 @@ import safetensors
 import torch
 from torch import Tensor
 
+from swapstore.engine.launching import world_size
 from swapstore.errors import ConfigError, CorruptionError, StorageError
-from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes
+from swapstore.paging.backing import Backing, new_bytes
 from swapstore.paging.tensor import alias_like
 from swapstore.paging.tensorfile import DTYPES, LENGTH_BYTES
 from swapstore.store import Store
+
+
+class _OpenFile:
+    def __init__(self, path: str) -> None:
+        self.fd = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.fd)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class SavedTensor:
     """Stands in for a tensor that is still in its file. `[...]` and `to` read nothing."""
 
     path: str
+    file: _OpenFile  # kept open, since a save may replace the path before the tensor is read
     name: str
     offset: int
     shape: tuple[int, ...]
@@ -40,15 +49,19 @@ class SavedTensor:
         return self._elements(0, math.prod(self.shape)).view(self.shape)
 
     def stream(self, store: Store) -> Tensor:
-        """A paged tensor, filled a tile at a time."""
+        """A paged tensor, filled a tile at a time. Among several ranks that waits until it is
+        used, so that sharding reads only this rank's rows."""
         layout = torch.empty(self.shape, dtype=self.dtype, device="meta")
         backing = Backing(store, layout.nbytes, self.name, "weights")
-        count, size = layout.numel(), layout.itemsize
-        step = TILE_BYTES // max(size, self.saved_dtype.itemsize)
-        for first in range(0, count, step):
-            end = min(count, first + step)
-            backing.write(first * size, end * size, self._elements(first, end))
+        backing.source = self._bytes
+        if world_size() == 1:
+            backing.settle()
         return alias_like(backing, layout)
+
+    def _bytes(self, first: int, end: int) -> Tensor:
+        size = self.dtype.itemsize
+        covering = self._elements(first // size, -(-end // size)).view(torch.uint8)
+        return covering[first % size :][: end - first]
 
     def _elements(self, first: int, end: int) -> Tensor:
         if first == end:
@@ -57,12 +70,11 @@ class SavedTensor:
         memory = new_bytes((end - first) * size)
         unfilled, offset = memory.numpy().data, self.offset + first * size
         try:
-            with open(self.path, "rb", buffering=0) as file:
-                while unfilled:
-                    count = os.preadv(file.fileno(), [unfilled], offset)
-                    if not count:
-                        raise CorruptionError(f"{self.path} ends in the middle of {self.name}.")
-                    unfilled, offset = unfilled[count:], offset + count
+            while unfilled:
+                count = os.preadv(self.file.fd, [unfilled], offset)
+                if not count:
+                    raise CorruptionError(f"{self.path} ends in the middle of {self.name}.")
+                unfilled, offset = unfilled[count:], offset + count
         except OSError as error:
             raise StorageError(f"Cannot read {self.name} from {self.path}: {error}") from error
         return memory.view(self.saved_dtype).to(self.dtype)
@@ -79,10 +91,10 @@ def tensors_in(path: str) -> dict[str, SavedTensor]:
             f"{path} is not a whole safetensors file ({error}). Download or save it again."
         ) from error
     header.pop("__metadata__", None)
-    tensors = {}
+    tensors, opened = {}, _OpenFile(path)
     for name, entry in header.items():
         if (dtype := DTYPES.get(entry["dtype"])) is None:
             raise ConfigError(f"{name} in {path} has dtype {entry['dtype']}, which is unsupported.")
         offset = LENGTH_BYTES + length + entry["data_offsets"][0]
-        tensors[name] = SavedTensor(path, name, offset, tuple(entry["shape"]), dtype, dtype)
+        tensors[name] = SavedTensor(path, opened, name, offset, tuple(entry["shape"]), dtype, dtype)
     return tensors

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swapstore.checkpoint import folder
+from swapstore.checkpoint.gathering import exportable, gathered
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
+from swapstore.checkpoint.team import Team
 from swapstore.engine import checkpointing, optimizers, placing, saving
 from swapstore.engine.config import Config
 from swapstore.engine.progress import Progress
@@ -40,6 +42,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     store: Store | None = None  # where the model's training state lives
     _settings: Config | None = None
+    _whole_weights: dict[str, Tensor] | None = None  # of a sharded model, while it is saved
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
@@ -124,10 +127,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
+        team = Team.of(self.model)
+        try:
+            self._whole_weights = gathered(exportable(self.model)) if team.size > 1 else None
+            with team.agreeing():
+                super().save_model(output_dir, _internal_call)
+        finally:
+            self._whole_weights = None
         only_weights = self.args.save_only_model and self.args.load_best_model_at_end
         if self._settings and _internal_call and only_weights and output_dir:
             save(Path(output_dir, _FOLDER), self.model, None, None, with_frozen=self._saves_frozen)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, self._whole_weights or state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._settings is None:

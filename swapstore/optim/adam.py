@@ -33,6 +33,7 @@ from swapstore.paging import internals, is_paged
 from swapstore.paging.backing import Backing
 from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient
 from swapstore.paging.optimizer_state import unfinished_steps
+from swapstore.paging.shards import is_sharded, local_of, with_padding
 from swapstore.paging.tensor import can_be_paged
 from swapstore.store import BlockStore, Update
 
@@ -124,7 +125,8 @@ class Adam(torch.optim.Adam):
         if not work:
             return
         # Parameters that share memory have to be updated one after the other.
-        users = Counter(t._backing for p, _ in work for t in (p, p.grad) if is_paged(t))
+        used = (local_of(t) for p, _ in work for t in (p, p.grad) if t is not None)
+        users = Counter(t._backing for t in used if is_paged(t))
         times: Counter[int] = Counter()  # torch steps a parameter once for each time it is listed
         arguments: dict[AdamSettings, AdamArguments] = {}
         deferred: dict[BlockStore, list[Update]] = {}
@@ -134,11 +136,13 @@ class Adam(torch.optim.Adam):
         for parameter, group in work:
             state = self.state[parameter]
             self._void_edited_remainder(parameter)
-            operands: list[Any] = [parameter, _gradient_for(parameter)]
+            operands: list[Any] = [local_of(parameter), _gradient_for(parameter)]
             operands += complete_state(parameter, state, group["amsgrad"])
             alive.append(operands)
-            if not parameter.numel():
+            if not operands[0].numel():
                 continue
+            if len({tensor.shape for tensor in map(with_padding, operands)}) == 1:
+                operands = list(map(with_padding, operands))
             times[id(parameter)] += 1
             step = state["step"].item() + times[id(parameter)]
             settings = _settings(parameter, group, step, factor)
@@ -183,7 +187,7 @@ class Adam(torch.optim.Adam):
         state = self.state.get(parameter, {})
         fingerprint = state.pop(_FINGERPRINT, None)
         if parameter.dtype == torch.bfloat16 and _REMAINDER in state:
-            self._last_written[parameter] = LastWritten(parameter, fingerprint)
+            self._last_written[parameter] = LastWritten(local_of(parameter), fingerprint)
 
     def _expect_new_weights(self) -> None:
         """They are about to be loaded with their state, so the old ones need not be kept."""
@@ -194,11 +198,11 @@ class Adam(torch.optim.Adam):
         remainder = self.state[parameter].get(_REMAINDER) if last_written else None
         if last_written is None or remainder is None or remainder.shape != parameter.shape:
             return None
-        return last_written if last_written.may_be_edited(parameter) else None
+        return last_written if last_written.may_be_edited(local_of(parameter)) else None
 
     def _void_edited_remainder(self, parameter: Tensor) -> None:
         if edits := self._edits_of(parameter):
-            edits.void_edited(parameter, self.state[parameter][_REMAINDER])
+            edits.void_edited(local_of(parameter), local_of(self.state[parameter][_REMAINDER]))
         if self._last_written:
             self._last_written.pop(parameter, None)
 
@@ -211,7 +215,9 @@ class Adam(torch.optim.Adam):
             remainder = state[_REMAINDER]
             if edits := self._edits_of(parameter):
                 remainder = new_state(parameter, _REMAINDER, remainder.dtype).copy_(remainder)
-                edits.void_edited(parameter, remainder)
+                edits.void_edited(local_of(parameter), local_of(remainder))
+            if is_sharded(parameter):  # a fingerprint would hold for one rank only
+                return state | {_REMAINDER: remainder}
             return state | {_REMAINDER: remainder, _FINGERPRINT: fingerprint_of(parameter)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -317,8 +323,9 @@ def _gradient_for(parameter: Tensor) -> Tensor:
             f"A {parameter.dtype} parameter has a {gradient.dtype} gradient, which swapstore's "
             "Adam does not support. Leave `grad_dtype` unset."
         )
-    if is_paged(parameter) and can_be_paged(gradient):
-        return paged_gradient(parameter, gradient)
+    weight, gradient = local_of(parameter), local_of(gradient)
+    if is_paged(weight) and can_be_paged(gradient):
+        return paged_gradient(weight, gradient)
     return gradient
 
 

@@ -2,19 +2,39 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from swapstore.paging.gradients import scale_gradient, square_sum, start_square_sum
+from swapstore.paging.shards import groups_sharing, is_sharded, local_of, with_padding
 
 
 def global_norm(gradients: Sequence[Tensor]) -> float:
-    for gradient in gradients:
-        start_square_sum(gradient)
-    # Correctly rounded, so the order of the parameters does not matter.
-    sums = [square_sum(gradient) for gradient in gradients]
-    return math.sqrt(math.fsum(sums) if all(map(math.isfinite, sums)) else sum(sums))
+    """The same on all ranks, each of which has to ask for it if any gradient is sharded."""
+    parts = [with_padding(local_of(gradient)) for gradient in gradients]
+    for part in parts:
+        start_square_sum(part)
+    by_groups: dict[tuple[Any, ...], list[float]] = {}
+    for gradient, part in zip(gradients, parts, strict=True):
+        groups = groups_sharing(gradient) if is_sharded(gradient) else ()
+        by_groups.setdefault(groups, []).append(square_sum(part))
+    totals = [_across(groups, _total(sums), parts[0].device) for groups, sums in by_groups.items()]
+    return math.sqrt(_total(totals))
+
+
+def _total(sums: list[float]) -> float:
+    """Correctly rounded, so the order of the parameters does not matter."""
+    return math.fsum(sums) if all(map(math.isfinite, sums)) else sum(sums)
+
+
+def _across(groups: tuple[Any, ...], value: float, device: torch.device) -> float:
+    for group in groups:
+        total = torch.tensor(value, dtype=torch.float64, device=device)
+        torch.distributed.all_reduce(total, group=group)
+        value = total.item()
+    return value
 
 
 def clip_factor(norm: float, max_norm: float) -> float:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from swapstore.optim.state import MASTERS, new_state
 from swapstore.paging.boxes import boxes_of
 from swapstore.paging.gradients import scale_gradient
+from swapstore.paging.shards import local_of
 
 _MASTER = "fp32_weight"
 
@@ -53,9 +54,10 @@ def _master_for(weight: Tensor, state: dict[str, Any]) -> Tensor:
     if master is None or (master.shape, master.device) != (weight.shape, weight.device):
         master = state[_MASTER] = _widened(weight, _MASTER)
     else:
-        for box in boxes_of(master):  # where the user has edited the weight, that wins
-            values = weight[box]
-            master[box] = torch.where(master[box].to(weight.dtype) == values, master[box], values)
+        exact = local_of(master)
+        for box in boxes_of(exact):  # where the user has edited the weight, that wins
+            values = local_of(weight)[box]
+            exact[box] = torch.where(exact[box].to(weight.dtype) == values, exact[box], values)
     return master.detach().requires_grad_()
 
 

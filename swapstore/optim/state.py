@@ -14,6 +14,13 @@ from swapstore.paging import internals, is_paged
 from swapstore.paging.backing import Snapshot
 from swapstore.paging.boxes import Box
 from swapstore.paging.gradients import host_square_sum
+from swapstore.paging.shards import (
+    is_sharded,
+    local_of,
+    padded_count,
+    sharded_like,
+    without_padding,
+)
 from swapstore.paging.tensor import alias, alias_like
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -54,18 +61,22 @@ def state_dtypes(parameter: Tensor, amsgrad: bool) -> dict[str, torch.dtype]:
 
 def new_state(parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     """Zeros, laid out like the parameter, and paged if that is."""
+    if is_sharded(parameter):
+        return sharded_like(new_state(local_of(parameter), name, dtype), parameter)
     if not is_paged(parameter):
         return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
     layout = (
         parameter if internals.is_dense(parameter) else torch.empty(parameter.shape, device="meta")
     )
-    nbytes = parameter.numel() * dtype.itemsize
-    backing = parameter._backing.derive(nbytes, f"{name} of", name)
+    count = padded_count(parameter)
+    backing = parameter._backing.derive(count * dtype.itemsize, f"{name} of", name)
+    if count > parameter.numel():
+        return without_padding(backing, dtype, parameter)
     return alias(backing, dtype, parameter.shape, layout.stride())
 
 
 def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> list[Tensor]:
-    """Returns the state's tensors, after making those that are missing or of another dtype."""
+    """Returns the local tensors, after making those that are missing or of another dtype."""
     if "step" not in state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
     tensors = []
@@ -76,13 +87,13 @@ def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> l
                 f"{name} has shape {tuple(value.shape)}, unlike its parameter's "
                 f"{tuple(parameter.shape)}. After resizing a parameter, make a new optimizer."
             )
-        place = is_paged(parameter), parameter.device, dtype
-        if value is None or place != (is_paged(value), value.device, value.dtype):
+        place = is_paged(local_of(parameter)), parameter.device, dtype
+        if value is None or place != (is_paged(local_of(value)), value.device, value.dtype):
             state[name] = new_state(parameter, name, dtype)
             # A master that another optimizer has cast is no longer one. Zeros say "as the weight".
             if value is not None and (value.dtype == dtype or name.endswith(("avg", "sq"))):
                 state[name].copy_(value)
-        tensors.append(state[name])
+        tensors.append(local_of(state[name]))
     return tensors
 
 

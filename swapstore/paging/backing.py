@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import SupportsFloat
 from weakref import ReferenceType, WeakSet, WeakValueDictionary, ref
 
@@ -75,6 +75,7 @@ class Backing:
         "borrowers",
         "device",
         "heir",
+        "hollow",
         "home",
         "homes",
         "is_gradient",
@@ -87,9 +88,11 @@ class Backing:
         "scale_dtype",
         "slot",
         "snapshots",
+        "source",
         "square_sum",
         "store",
         "tier",
+        "unpadded_count",
     )
 
     def __init__(
@@ -111,6 +114,10 @@ class Backing:
         self.tier = tier
         self.device = tier.device if tier else CPU
         self.heir: Snapshot | None = None  # has the contents, since `move_to` gave it the block
+        # Reads the contents from a file, until they are needed in the block.
+        self.source: Callable[[int, int], torch.Tensor] | None = None
+        self.hollow = False  # it forgets what is written to it, since rank 0's values will count
+        self.unpadded_count: int | None = None  # the elements before the zeros that pad a shard
         self.is_gradient = group == "gradients"
         self.home = home
         self.homes: dict[object, Home] = {}
@@ -147,7 +154,7 @@ class Backing:
     @property
     def is_unsettled(self) -> bool:
         """Whether the values are somewhere other than in the block or on the card."""
-        return self.loan is not None or self.scale != 1.0 or self.heir is not None
+        return self.loan is not None or self.scale != 1.0 or bool(self.heir or self.source)
 
     def derive(
         self,
@@ -192,6 +199,10 @@ class Backing:
 
     def read(self, first: int, end: int, into: torch.Tensor, cache: bool = True) -> None:
         """Copies bytes [first, end) to the memory that starts at `into`'s first element."""
+        if self.source:
+            for start, part in _tiles_of(into, first, end):
+                part.copy_(self.source(start, start + len(part)))
+            return
         self.before_reading()
         if self.loan is not None:
             bytes_at(into, end - first).copy_(self.loan[first:end])
@@ -248,7 +259,12 @@ class Backing:
 
     def settle(self) -> None:
         """Brings the values into the block, but for their pending scale."""
-        if heir := self.heir:
+        if source := self.source:
+            for first in range(0, self.nbytes, TILE_BYTES):
+                end = min(self.nbytes, first + TILE_BYTES)
+                self._write_block(first, end, source(first, end))
+            self.source = None
+        elif heir := self.heir:
             self.heir = None
             try:
                 copy = heir.backing._copy_into(self.derive(self.nbytes, "a copy of", "copies"))
@@ -283,7 +299,7 @@ class Backing:
         self.before_changing()
         if self.tier:
             self.tier.evict(self, keep_changes=False)
-        self.scale, self.heir = 1.0, None
+        self.scale, self.heir, self.source = 1.0, None, None
         self.blocks.clear(self.block)
         self.after_writing()
 

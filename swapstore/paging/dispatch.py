@@ -16,6 +16,7 @@ from torch import Tensor
 from swapstore.errors import SwapError
 from swapstore.paging import internals
 from swapstore.paging.backing import Backing
+from swapstore.paging.boxes import boxes_of
 from swapstore.paging.device import BACKENDS, is_supported, resolve
 from swapstore.paging.internals import Operator
 from swapstore.paging.listwise import one_by_one
@@ -36,6 +37,7 @@ from swapstore.paging.tensor import (
     can_be_paged,
     covers_backing,
     is_paged,
+    ordinary_copy,
     page_copy,
     span_bytes,
 )
@@ -142,7 +144,11 @@ def _compute(
     paged = [tensor for tensor in call.tensors() if isinstance(tensor, PagedTensor)]
     if not paged:
         return operator(*args, **kwargs)
-    return run_leased(call, paged) if can_lease(paged) else run_oversize(call, paged)
+    result = run_leased(call, paged) if can_lease(paged) else run_oversize(call, paged)
+    for tensor in paged if writes else ():
+        if tensor._backing.hollow and tensor._backing.loan is None:
+            tensor._backing.clear()
+    return result
 
 
 def _on_metadata(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -253,7 +259,12 @@ def _copy(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> A
 
 def _assign(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """A copy between the pool and a card has to block, or it could outlast its lease."""
-    return compute(operator, args[:2], {})
+    target, source = args[:2]
+    if not (is_paged(source) and source._backing.source and source.shape == target.shape):
+        return compute(operator, args[:2], {})
+    for box in boxes_of(source):  # only the part that is wanted leaves its file
+        compute(operator, (target[box], ordinary_copy(source[box])), {})
+    return target
 
 
 def _is_autocast(source: PagedTensor, layout: Tensor, device: torch.device | None) -> bool:

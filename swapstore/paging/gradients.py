@@ -14,6 +14,13 @@ from swapstore.paging import internals
 from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes
 from swapstore.paging.device import BACKENDS
 from swapstore.paging.operands import can_lease
+from swapstore.paging.shards import (
+    local_of,
+    padded_count,
+    set_local,
+    with_padding,
+    without_padding,
+)
 from swapstore.paging.tensor import (
     PagedTensor,
     alias_like,
@@ -29,7 +36,7 @@ FORMATS = {torch.float32: kernels.FP32, torch.bfloat16: kernels.BF16, torch.floa
 _SAFE_SUM = 1e30
 
 
-def page_gradients(parameter: PagedTensor) -> None:
+def page_gradients(parameter: Tensor) -> None:
     differentiable = parameter.is_floating_point() or parameter.is_complex()
     if not differentiable or _page_gradient in internals.accumulate_hooks(parameter).values():
         return
@@ -52,21 +59,30 @@ def stop_paging_gradients(parameter: Tensor) -> None:
 
 
 @internals.never_compiled
-def _page_gradient(parameter: PagedTensor) -> None:
-    gradient = parameter.grad
+def _page_gradient(parameter: Tensor) -> None:
+    weight, whole = local_of(parameter), parameter.grad
     # One with a history of its own (create_graph=True) has to stay in the graph.
-    if gradient is None or gradient.requires_grad or parameter._grad_is_users:
+    if whole is None or whole.requires_grad or not is_paged(weight) or weight._grad_is_users:
         return
-    if is_paged(gradient):
+    if is_paged(gradient := with_padding(local_of(whole))):
         if gradient._backing.tier:
             _send_home(gradient)
         elif not gradient._backing.oversize:
             square_sum(gradient)
+    elif can_be_paged(gradient) and gradient is whole:
+        internals.base_grad.__set__(parameter, paged_gradient(weight, gradient))
     elif can_be_paged(gradient):
-        internals.base_grad.__set__(parameter, paged_gradient(parameter, gradient))
+        set_local(whole, paged_gradient(weight, gradient))
 
 
 def paged_gradient(parameter: PagedTensor, gradient: Tensor) -> PagedTensor:
+    if not (padding := padded_count(parameter) - parameter.numel()):
+        return _paged_gradient(parameter, gradient)
+    paged = _paged_gradient(parameter, torch.nn.functional.pad(gradient.reshape(-1), (0, padding)))
+    return without_padding(paged._backing, gradient.dtype, parameter)
+
+
+def _paged_gradient(parameter: PagedTensor, gradient: Tensor) -> PagedTensor:
     backing = parameter._backing.derive(span_bytes(gradient), "the gradient of", "gradients", True)
     if backing.tier and internals.is_dense(gradient) and can_lease([alias_like(backing, gradient)]):
         with torch.no_grad():
@@ -191,6 +207,7 @@ def _paged_square_sum(backing: Backing, dtype: torch.dtype) -> float:
 
 def scale_gradient(gradient: Tensor, factor: float) -> None:
     """Multiplies in place. For a paged gradient this only leaves a note that readers honour."""
+    gradient = with_padding(local_of(gradient))
     if is_paged(gradient) and covers_backing(gradient) and gradient.dtype in FORMATS:
         backing = gradient._backing
         in_place = backing.loan is None and backing.heir is None

@@ -1,6 +1,7 @@
 """Refusals for the parts of torch that read a tensor's memory without asking the tensor.
 
-Given a paged one, `torch.jit.save` would write zeros, and `to_dlpack` would export a null pointer.
+Given a paged one, `torch.jit.save` would write zeros, `to_dlpack` would export a null pointer, and
+`DistributedDataParallel` would keep every gradient in RAM.
 """
 
 import functools
@@ -11,8 +12,13 @@ import torch
 import torch.utils.dlpack
 from torch import Tensor
 
-from swapstore.errors import SwapError
+from swapstore.errors import ConfigError, SwapError
 from swapstore.paging.tensor import is_paged
+
+NO_DDP = (
+    "DistributedDataParallel does not work on a paged model: it would keep all gradients in RAM. "
+    "Use torch.distributed.fsdp.fully_shard, or swapstore.initialize under torchrun."
+)
 
 
 @functools.cache
@@ -38,6 +44,16 @@ def guard_torch() -> None:
 
     for module in (torch, torch.utils.dlpack):
         vars(module)["to_dlpack"] = export
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    start_ddp = ddp.__init__
+
+    @functools.wraps(start_ddp)
+    def start_unless_paged(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if any(map(is_paged, module.parameters())):
+            raise ConfigError(NO_DDP)
+        start_ddp(self, module, *args, **kwargs)
+
+    ddp.__init__ = start_unless_paged
 
 
 def _refusing_paged(save: Callable[..., Any]) -> Callable[..., Any]:

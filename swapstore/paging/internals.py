@@ -191,6 +191,10 @@ _STATE_MAKERS = {
 }
 
 
+def page_results_within(*functions: Callable[..., Any]) -> None:
+    _STATE_MAKERS.update(function.__code__ for function in functions)
+
+
 def allow_foreach_by_default(*classes: type[torch.Tensor]) -> None:
     """On a GPU, optimizers would else take another path than for plain tensors, and round apart."""
     sys.modules["torch.optim.optimizer"]._foreach_supported_types.extend(classes)
@@ -202,7 +206,8 @@ def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], A
 
 
 def making_training_state() -> bool:
-    """Whether this thread is inside an optimizer's `step` or `load_state_dict`, or `Module.to`.
+    """Whether this thread is inside an optimizer's `step` or `load_state_dict`, `Module.to`, or
+    FSDP's sharding.
 
     Looking at the stack needs no global hooks, and leaves no flag set after an exception.
     """

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -17,9 +17,11 @@ from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, new_bytes
 from swapstore.paging.device import Device, resolve, tier_for
 from swapstore.paging.exporting import hook_libraries
+from swapstore.paging.fsdp import has_shards, hook_fsdp, page_shards
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
-from swapstore.paging.guards import guard_torch
+from swapstore.paging.guards import NO_DDP, guard_torch
 from swapstore.paging.optimizer_state import hook_optimizers
+from swapstore.paging.shards import local_of
 from swapstore.paging.tensor import (
     OWN_ATTRIBUTES,
     PagedTensor,
@@ -52,7 +54,9 @@ def offload(
         raise ConfigError(f"offload takes a torch.nn.Module, not {type(model).__name__}.")
     present = next((p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)), None)
     target = _open_tier(store, device, device_memory, present)
-    count = page_parameters(model.named_parameters(), store)
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise ConfigError(NO_DDP)
+    count = page_shards(model, store) + page_parameters(model.named_parameters(), store)
     if target:
         _move(model, target)
     if count:
@@ -62,14 +66,24 @@ def offload(
     return model
 
 
-@contextlib.contextmanager
 def building(
     store: Store, device: Device = None, device_memory: int | str | None = None
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Inside this context, each parameter that this thread gives a module goes to the store.
 
     The modules are initialised where torch makes them, and move to `device` as the context ends.
     """
+    return building_with(store, device, device_memory)
+
+
+@contextlib.contextmanager
+def building_with(
+    store: Store,
+    device: Device = None,
+    device_memory: int | str | None = None,
+    hollow: bool = False,
+) -> Iterator[None]:
+    """A `hollow` model keeps no values, and cannot run until it has been given another rank's."""
     target = _open_tier(store, device, device_memory, torch.get_default_device())
     thread = threading.get_ident()
     parents: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
@@ -85,7 +99,8 @@ def building(
             shared[-_RETRIED:] = [
                 pair for pair, free in zip(recent, alone, strict=True) if not free
             ]
-            page_parameters([pair for pair, free in zip(recent, alone, strict=True) if free], store)
+            ready = [pair for pair, free in zip(recent, alone, strict=True) if free]
+            page_parameters(ready, store, hollow)
 
     def on_module(module: nn.Module, name: str, child: nn.Module | None) -> None:
         if threading.get_ident() == thread and child is not None:
@@ -96,18 +111,23 @@ def building(
         module_hooks.register_module_module_registration_hook(on_module),
     ):
         yield
-    page_parameters(shared, store)
+    page_parameters(shared, store, hollow)
     heap.start_afresh()
     roots = [module for key, module in parents.items() if key not in children]
     for root in roots:
         _name_blocks(root)
         if target:
             _move(root, target)
-    _summarize(roots, store)
+        if hollow:
+            root.register_forward_pre_hook(_refuse_hollow)
+    if not hollow:
+        _summarize(roots, store)
 
 
 def materialize(model: Model) -> Model:
     """Turns a paged model into an ordinary one, in place, and returns it."""
+    if has_shards(model):
+        raise ConfigError("A sharded model cannot be materialized. Use swapstore.export_weights.")
     memories: dict[Backing, Tensor] = {}
 
     def ordinary(tensor: PagedTensor) -> Tensor:
@@ -126,25 +146,29 @@ def materialize(model: Model) -> Model:
         if is_paged(parameter.grad):
             parameter.grad = ordinary(parameter.grad)
         if is_paged(parameter):
-            with torch.inference_mode(parameter.is_inference()):
-                internals.become(parameter, ordinary(parameter), parameter._ordinary_class)
-            stop_paging_gradients(parameter)
-            for name in OWN_ATTRIBUTES:
-                vars(parameter).pop(name, None)
+            _make_ordinary(parameter, ordinary(parameter))
     return model
+
+
+def retire(parameter: Tensor) -> list[Callable[..., None]]:
+    """Frees a parameter that has been replaced, so that any use shows. Returns the user's hooks."""
+    parameter.grad = None
+    _make_ordinary(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+    return list(internals.accumulate_hooks(parameter).values())
 
 
 def store_of(parameters: Iterable[Tensor]) -> Store | None:
     """The store of the first paged parameter."""
-    return next((p._backing.store for p in parameters if is_paged(p)), None)
+    return next((p._backing.store for p in map(local_of, parameters) if is_paged(p)), None)
 
 
-def page_parameters(named: Iterable[tuple[str, Tensor]], store: Store) -> int:
+def page_parameters(named: Iterable[tuple[str, Tensor]], store: Store, hollow: bool = False) -> int:
     """Pages those that can be, in place, and returns how many. Shared memory stays shared."""
     guard_torch()
     heap.tune()
     hook_libraries()
     hook_optimizers()
+    hook_fsdp()
     by_storage: dict[int, dict[int, tuple[str, Tensor]]] = {}
     for name, parameter in named:
         if can_be_paged(parameter):
@@ -156,22 +180,41 @@ def page_parameters(named: Iterable[tuple[str, Tensor]], store: Store) -> int:
         for name, parameter in sorted(sharers.values(), key=lambda pair: byte_range(pair[1])):
             first, end = byte_range(parameter)
             if cluster and first >= cluster_end:
-                _page_overlapping(cluster, cluster_end, store)
+                _page_overlapping(cluster, cluster_end, store, hollow)
                 cluster = []
             cluster.append((name, parameter))
             cluster_end = max(cluster_end, end)
-        _page_overlapping(cluster, cluster_end, store)
+        _page_overlapping(cluster, cluster_end, store, hollow)
     return sum(map(len, by_storage.values()))
 
 
-def _page_overlapping(named: list[tuple[str, Tensor]], end: int, store: Store) -> None:
+def _make_ordinary(parameter: Tensor, values: Tensor) -> None:
+    cls = parameter._ordinary_class if is_paged(parameter) else type(parameter)
+    with torch.inference_mode(parameter.is_inference()):
+        internals.become(parameter, values, cls)
+    stop_paging_gradients(parameter)
+    for name in OWN_ATTRIBUTES:
+        vars(parameter).pop(name, None)
+
+
+def _refuse_hollow(model: nn.Module, inputs: object) -> None:
+    first = next(model.parameters(), None)
+    if is_paged(first) and first._backing.hollow:
+        raise SwapError("Only rank 0 has this model's weights until it is passed to initialize.")
+
+
+def _page_overlapping(
+    named: list[tuple[str, Tensor]], end: int, store: Store, hollow: bool
+) -> None:
     name, lowest = named[0]
     first = byte_range(lowest)[0]
     if len(named) > 1:
         first -= first % _SHARED_ALIGNMENT
     backing = Backing(store, end - first, name, "weights", tier=tier_for(store, lowest.device))
-    memory = new_bytes(0, lowest.device).set_(lowest.untyped_storage())
-    backing.write(0, end - first, memory[first:end])
+    backing.hollow = hollow
+    if not hollow:
+        memory = new_bytes(0, lowest.device).set_(lowest.untyped_storage())
+        backing.write(0, end - first, memory[first:end])
     for _, parameter in named:
         offset = (byte_range(parameter)[0] - first) // parameter.itemsize
         with torch.inference_mode(parameter.is_inference()):
@@ -198,19 +241,18 @@ def _open_tier(
 
 def _move(model: nn.Module, device: torch.device) -> None:
     """As `model.to(device)`, which would fail on a meta parameter."""
-    internals.apply_to_tensors(
-        model, lambda tensor: tensor if tensor.is_meta else tensor.to(device)
-    )
+    if any(not t.is_meta and t.device != device for t in (*model.parameters(), *model.buffers())):
+        internals.apply_to_tensors(model, lambda t: t if t.is_meta else t.to(device))
 
 
 def _name_blocks(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if is_paged(parameter):
-            parameter._backing.block.rename(name)
+        if is_paged(local := local_of(parameter)):
+            local._backing.block.rename(name)
 
 
 def _summarize(models: list[nn.Module], store: Store) -> None:
-    parameters = {id(p): p for model in models for p in model.parameters()}.values()
+    parameters = {id(p): local_of(p) for model in models for p in model.parameters()}.values()
     paged = [p for p in parameters if is_paged(p) and p._backing.store is store]
     if not paged:
         return
@@ -223,9 +265,10 @@ def _summarize(models: list[nn.Module], store: Store) -> None:
     io = f"{blocks.pipeline.backend}, {direct}" if files else "none"
     tiers = dict.fromkeys(p._backing.tier for p in paged if p._backing.tier)
     cards = "".join(f"; up to {format_size(tier.budget)} on {tier.device}" for tier in tiers)
+    share = "this rank's " if any(map(has_shards, models)) else ""
     skipped = len(parameters) - len(paged)
     announce(
-        f"swapstore: paging {sum(p.numel() for p in paged):,} parameters "
+        f"swapstore: paging {share}{sum(p.numel() for p in paged):,} parameters "
         f"({len(paged):,} tensors, {format_size(sum(p.nbytes for p in paged))}"
         f"{f'; {skipped:,} other tensors are not paged' if skipped else ''}) "
         f"with their gradients and optimizer state to {where}; {pool}; I/O: {io}; "

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from swapstore.paging import internals
+from swapstore.paging.shards import local_of
 from swapstore.paging.tensor import PagedTensor, can_be_paged, is_paged, page_copy, span_bytes
 
 # Those whose last step began to change things and has not ended. Their state must not be saved.
@@ -38,10 +39,10 @@ def _page_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) 
         return
     # A wrapper around another optimizer may have no state of its own.
     for parameter, state in vars(optimizer).get("state", {}).items():
-        if is_paged(parameter) and isinstance(state, dict):
-            for value in state.values():
-                if type(value) is Tensor and _can_move(value, parameter):
-                    _page_in_place(value, parameter)
+        if is_paged(weight := local_of(parameter)) and isinstance(state, dict):
+            for value in map(local_of, state.values()):
+                if type(value) is Tensor and _can_move(value, weight):
+                    _page_in_place(value, weight)
     unfinished_steps.add(optimizer)
 
 

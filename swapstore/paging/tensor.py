@@ -159,7 +159,7 @@ class PagedTensor(Tensor):
             twin.__class__ = type(self)
             twin._is_param = True
         else:
-            twin.__dict__.update(copy.deepcopy(self._user_attributes(), memo))
+            twin.__dict__.update(copy.deepcopy(user_attributes(self), memo))
             twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
@@ -175,16 +175,13 @@ class PagedTensor(Tensor):
             storage = memory.untyped_storage()
             backing.pickled = ref(storage)
         tensor = self._as_ordinary(view_on(new_bytes(0).set_(storage), self))
-        tensor.__dict__.update(self._user_attributes())
+        tensor.__dict__.update(user_attributes(self))
         return tensor.__reduce_ex__(protocol)
 
     def _as_ordinary(self, values: Tensor) -> Tensor:
         if self._is_param:
             values = internals.retype(self._ordinary_class, values)
         return values.requires_grad_(self.requires_grad)
-
-    def _user_attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in OWN_ATTRIBUTES}
 
 
 class TiledTensor(PagedTensor):
@@ -193,6 +190,10 @@ class TiledTensor(PagedTensor):
 
 def is_paged(tensor: object) -> TypeGuard[PagedTensor]:
     return isinstance(tensor, PagedTensor)
+
+
+def user_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
 
 
 def can_be_paged(tensor: Tensor) -> bool:

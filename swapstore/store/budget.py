@@ -17,12 +17,19 @@ _PAGE = 64 * KIB
 _STAGING_SLOTS = 12
 
 
+def local_ranks() -> int:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(ranks)) if ranks.isdecimal() else 1
+
+
+def cores_per_rank() -> int:
+    return max(1, len(os.sched_getaffinity(0)) // local_ranks())
+
+
 def choose_budget(host_memory: int | str | None, has_drives: bool) -> int:
     if host_memory is None:
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        sharers = max(1, int(ranks)) if ranks.isdecimal() else 1
         share = 0.25 if has_drives else 0.9
-        return max(MIB, int(available_memory() * share / sharers) // MIB * MIB)
+        return max(MIB, int(available_memory() * share / local_ranks()) // MIB * MIB)
     budget = parse_size(host_memory, "host_memory")
     if budget < MIN_BUDGET:
         raise ConfigError(

@@ -14,7 +14,7 @@ import torch
 from swapstore.errors import ConfigError
 from swapstore.sizes import format_size
 from swapstore.store.blockstore import BlockStore
-from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
+from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, cores_per_rank, local_ranks
 from swapstore.store.stats import Stats
 
 Folder = str | os.PathLike[str]
@@ -57,7 +57,9 @@ class Store:
         request_size: int | str | None = None,
         queue_depth: int = DEFAULT_QUEUE_DEPTH,
     ) -> None:
-        workers = min(torch.get_num_threads(), _MAX_WORKERS)
+        # torchrun limits torch to one thread a rank, which says nothing about the node's cores.
+        threads = cores_per_rank() if local_ranks() > 1 else torch.get_num_threads()
+        workers = min(threads, _MAX_WORKERS)
         self._blocks = BlockStore(
             _folders(nvme_path), host_memory, workers, io_backend, request_size, queue_depth
         )

@@ -1,0 +1,44 @@
+"""The ranks that save or load one checkpoint together. A model with no shards needs only one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Self, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from swapstore import errors
+from swapstore.errors import SwapError
+from swapstore.paging.fsdp import has_shards
+
+Value = TypeVar("Value")
+
+
+class Team:
+    def __init__(self, together: bool) -> None:
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        return cls(isinstance(model, nn.Module) and has_shards(model))
+
+    def exchange(self, value: Value) -> list[Value]:
+        """Each rank's value."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextlib.contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """Waits for all ranks, and raises on each if one has. There must be no exchange inside."""
+        try:
+            yield
+        except Exception as error:
+            ours = isinstance(error, SwapError)
+            kinds = (kind.__name__ for kind in type(error).__mro__ if kind.__name__ in vars(errors))
+            self.exchange((next(kinds), str(error)) if ours else ("SwapError", repr(error)))
+            raise
+        for rank, failure in enumerate(self.exchange(())):
+            if failure:
+                raise vars(errors)[failure[0]](f"On rank {rank}: {failure[1]}")
