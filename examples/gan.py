@@ -13,7 +13,7 @@ NOISE, BATCH = 16, 8
 
 def make_config(folder: str) -> dict:
     return {
-        "train_batch_size": BATCH,
+        "train_micro_batch_size_per_gpu": BATCH,
         "gradient_clipping": 0,
         "optimizer": {"type": "Adam", "params": {"lr": 0.1}},  # those passed in win over this
         "zero_optimization": {

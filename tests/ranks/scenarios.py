@@ -1,0 +1,356 @@
+"""Run under torchrun. Each scenario compares the ranks with one plain process, or raises."""
+
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from configs import ADAMW
+from oracle import assert_same, assert_went_to_disk
+from ranks.job import (
+    CLOSE,
+    Net,
+    assert_matches,
+    config_for,
+    ids_of,
+    share_of,
+    start,
+    train,
+    trained_plainly,
+    weights_of,
+)
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from twins import language_model
+
+import swapstore
+from swapstore import hf
+from swapstore.paging import is_paged, store_of
+from swapstore.paging.shards import is_sharded, local_of
+
+SCENARIOS = []
+scenario = SCENARIOS.append
+
+
+def on_rank_0(action):
+    if dist.get_rank() == 0:
+        action()
+    dist.barrier()
+
+
+def assert_same_on_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    assert values == [value] * len(values)
+
+
+@scenario
+def awkward_shards_start_from_rank_0_and_match(folder):
+    for checkpointing in (False, True):
+        model = Net(dist.get_rank(), checkpointing)
+        optimizer = torch.optim.AdamW(model.parameters(), **ADAMW) if checkpointing else None
+        engine = swapstore.initialize(model=model, optimizer=optimizer, config=config_for(folder))[
+            0
+        ]
+        train(engine, range(6))
+        assert_matches(model, trained_plainly(range(6)), **CLOSE)
+        assert_same_on_all_ranks(engine.get_global_grad_norm())
+        assert [name for name, p in model.named_parameters() if not is_sharded(p)] == ["gain"]
+        states = [value for state in engine.optimizer.state.values() for value in state.values()]
+        assert all(is_paged(local_of(t)) for t in (*model.parameters(), *states) if t.dim())
+        assert engine.train_batch_size() == 2 * dist.get_world_size()
+        assert_went_to_disk(engine.store)
+
+
+@scenario
+def every_update_is_deferred(folder):
+    engine = start(folder, Net())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("swapstore.optim.adam.update_now")
+        train(engine, range(4))
+    assert engine.store.stats().prefetch_hits > 0
+
+
+@scenario
+def another_optimizer_with_state_from_before(folder):
+    model, plain = Net(), Net()
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, 0.9) for m in (model, plain)]
+    trained_plainly(range(2), model, optimizers[0])
+    engine = swapstore.initialize(model=model, optimizer=optimizers[0], config=config_for(folder))[
+        0
+    ]
+    train(engine, range(2, 6))
+    assert_matches(model, trained_plainly(range(6), plain, optimizers[1]), **CLOSE)
+
+
+@scenario
+def sixteen_bits_resume_exactly(folder):
+    """Adam moves each weight by up to 0.003 here, and the reference is fp32."""
+    cases = [{"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 10}}]
+    cases.append(cases[0] | {"optimizer": {"type": "RAdam", "params": ADAMW}})
+    for config in cases:
+        engine = train(start(folder, Net(), **config), range(3))
+        engine.save_checkpoint(folder)
+        random = torch.rand(1)
+        train(engine, range(3, 6))
+        resumed = start(folder, Net(1), **config)
+        resumed.load_checkpoint(folder)
+        assert torch.rand(1) == random
+        assert_matches(train(resumed, range(3, 6)).module, engine.module)
+        if "optimizer" not in config:
+            ours, theirs, initial = map(
+                weights_of, (engine.module, trained_plainly(range(6)), Net())
+            )
+            error, moved = (
+                (theirs["head.weight"] - w["head.weight"]).norm() for w in (ours, initial)
+            )
+            assert error < moved / 8
+
+
+@scenario
+def an_overflow_on_one_rank_skips_the_step_on_all(folder):
+    engine = start(folder, Net(), fp16={"enabled": True, "initial_scale_power": 8, "hysteresis": 1})
+    for step in range(4):
+        engine.backward(engine(ids_of(step)) * (1e9 if (step, dist.get_rank()) == (0, 1) else 1))
+        engine.step()
+    assert (engine.skipped_steps, engine.optimizer.cur_scale) == (1, 128)
+
+
+@scenario
+def zero_init_writes_one_copy_and_weights_can_be_gathered(folder):
+    config = config_for(folder)
+    with swapstore.zero.Init(config=config):
+        model = Net()
+    drawn, plain = torch.rand(1), Net()
+    assert drawn == torch.rand(1)
+    if dist.get_rank():
+        assert store_of(model.parameters()).stats().stored_bytes == 0
+        with pytest.raises(swapstore.SwapError, match="initialize"):
+            model(ids_of(0))
+    engine, _, loader, _ = swapstore.initialize(model=model, training_data=range(12), config=config)
+    assert len(loader) == 12 // dist.get_world_size()
+    weight = model.head.weight
+    with swapstore.zero.GatheredParameters([weight], modifier_rank=1):
+        assert_same(model.embedding.weight, plain.head.weight)
+        if dist.get_rank() == 1:
+            model.head.weight.data[0] = 0.5
+            weight.data[-1].copy_(torch.ones(weight.shape[1]))
+    plain.head.weight.data[0], plain.head.weight.data[-1] = 0.5, 1
+    assert_matches(train(engine, range(2)).module, trained_plainly(range(2), plain), **CLOSE)
+
+    engine.save_16bit_model(folder)
+    swapstore.export_weights(folder, model)
+    assert_matches(model, torch.load(folder / "pytorch_model.bin"))
+    assert_matches(model, safetensors.torch.load_file(folder / "model.safetensors"))
+
+
+def shardable(seed=0):
+    model = Net(seed)
+    model.turned.data, model.gain.data = model.turned.contiguous(), model.gain.data[None]
+    for block in model.blocks:
+        block.register_forward_hook(lambda module, inputs, output: output.clone())
+    return model
+
+
+def sharded(model, **options):
+    for unit in (*model.blocks, model):
+        fully_shard(unit, **options)
+    return model
+
+
+@scenario
+def people_who_call_fully_shard_themselves(folder):
+    ranks = dist.get_world_size()
+    meshes = [
+        init_device_mesh("cpu", s, mesh_dim_names=("a", "b")) for s in [(1, ranks), (ranks, 1)]
+    ]
+    mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    cases = [
+        (swapstore.AdamW, {"mesh": meshes[0]}, True),
+        (swapstore.AdamW, {"mesh": meshes[1]}, False),
+        (torch.optim.AdamW, {}, True),
+        (torch.optim.AdamW, {"mp_policy": mixed}, False),
+    ]
+    for number, (kind, options, pages_first) in enumerate(cases):
+        with swapstore.Store(folder, "384KiB") as store:
+            model = swapstore.offload(shardable(), store) if pages_first else shardable()
+            swapstore.offload(sharded(model, **options), store)
+            optimizer = kind(model.parameters(), **ADAMW)
+            trained_plainly(range(4), model, optimizer, whole=False)
+            plain = sharded(shardable(), **options) if "mp_policy" in options else shardable()
+            trained_plainly(range(4), plain, whole="mp_policy" not in options)
+            assert_matches(model, plain, **CLOSE)
+            assert all(is_paged(local_of(state["exp_avg"])) for state in optimizer.state.values())
+            assert_went_to_disk(store)
+
+            swapstore.save_checkpoint(folder / str(number), model, optimizer, compress=True)
+            swapstore.load_checkpoint(folder / str(number), whole := shardable(1))
+            assert_matches(model, whole)
+
+
+@scenario
+def torchs_distributed_checkpoint(folder):
+    with swapstore.Store(folder, "384KiB") as store:
+        models = [sharded(swapstore.offload(shardable(seed), store)) for seed in (0, 1)]
+        runs = [(model, swapstore.AdamW(model.parameters(), **ADAMW)) for model in models]
+        trained_plainly(range(2), *runs[0], whole=False)
+        dcp.save(dict(zip("mo", get_state_dict(*runs[0]), strict=True)), checkpoint_id=folder / "d")
+        state = dict(zip("mo", get_state_dict(*runs[1]), strict=True))
+        dcp.load(state, checkpoint_id=folder / "d")
+        set_state_dict(*runs[1], model_state_dict=state["m"], optim_state_dict=state["o"])
+        for run in runs:
+            trained_plainly(range(2, 4), *run, whole=False)
+        assert_matches(*models)
+        assert all(is_paged(local_of(p)) for p in models[1].parameters())
+
+        with pytest.raises(swapstore.ConfigError, match=r"DistributedDataParallel.*fully_shard"):
+            nn.parallel.DistributedDataParallel(swapstore.offload(Net(), store))
+        with pytest.raises(swapstore.ConfigError, match="DistributedDataParallel"):
+            swapstore.offload(nn.parallel.DistributedDataParallel(Net()), store)
+
+
+@scenario
+def one_ranks_trouble_is_every_ranks_error(folder):
+    with pytest.raises(swapstore.ConfigError, match="models differ"):
+        start(folder, nn.Linear(4, 4 + dist.get_rank()))
+    engine = train(start(folder, Net()), range(2))
+    engine.save_checkpoint(folder, "kept")
+    before = weights_of(engine.module)
+    train(engine, range(2, 4))
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 1:
+            patch.setattr("os.pwrite", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+        with pytest.raises(swapstore.StorageError, match="No space"):
+            engine.save_checkpoint(folder, "kept")
+    assert dist.get_rank() or not list((folder / "kept").glob(".*"))
+    engine.load_checkpoint(folder)
+    assert_matches(engine.module, before)
+
+    before = weights_of(train(engine, range(2, 4)).module)
+    file = folder / "kept/optimizer-1.safetensors"
+    on_rank_0(lambda: file.write_bytes(file.read_bytes()[:-4] + b"flip"))
+    with pytest.raises(swapstore.CorruptionError, match="optimizer-1"):
+        engine.load_checkpoint(folder)
+    assert_matches(engine.module, before)
+
+
+@scenario
+def a_gan_on_two_engines(folder):
+    """Batch norm would see other batches, so every rank gets the same images."""
+    gan = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/gan.py")))
+    plain = gan.make_networks()
+    steppers = [
+        SimpleNamespace(backward=torch.Tensor.backward, step=gan.make_adam(n).step) for n in plain
+    ]
+    expected = [gan.iterate(*plain, *steppers) for _ in range(3)]
+    paged, config = gan.make_networks(), gan.make_config(str(folder))
+    engines = [
+        swapstore.initialize(model=n, optimizer=gan.make_adam(n), config=config)[0] for n in paged
+    ]
+    for losses in expected:
+        assert gan.iterate(*paged, *engines) == pytest.approx(losses, rel=1e-4)
+    for pair in zip(paged, plain, strict=True):
+        assert_matches(*pair, **CLOSE)
+
+
+def small_llama(**settings):
+    return language_model(num_hidden_layers=2, vocab_size=101, **settings)
+
+
+def train_llama(model, steps):
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, **ADAMW)
+    for step in steps:
+        model(input_ids=ids_of(step, True), labels=ids_of(step, True)).loss.backward()
+        nn.utils.clip_grad_norm_(parameters, 0.2)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@scenario
+def lora_on_a_pretrained_model_reads_only_each_ranks_rows(folder):
+    def with_lora(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+
+    on_rank_0(lambda: small_llama(tie_word_embeddings=True).save_pretrained(folder / "base"))
+    plain = with_lora(small_llama(tie_word_embeddings=True))
+    with swapstore.Store(folder, "128KiB") as store:
+        model = with_lora(hf.from_pretrained(folder / "base", store))
+        assert store.stats().stored_bytes == 0
+        engine = start(folder, model, gradient_accumulation_steps=1)
+        whole = sum(p.nbytes for p in plain.parameters())
+        assert store.stats().written_bytes < 1.2 * whole / dist.get_world_size()
+        for step in range(3):
+            engine.backward(engine(input_ids=ids_of(step), labels=ids_of(step)).loss)
+            engine.step()
+        assert_matches(model, train_llama(plain, range(3)), **CLOSE)
+        assert_same(*(m.generate(input_ids=ids_of(0), max_new_tokens=3) for m in (model, plain)))
+        swapstore.export_weights(folder / "adapter", model)
+    base = small_llama(tie_word_embeddings=True)
+    assert_matches(peft.PeftModel.from_pretrained(base, folder / "adapter"), plain, **CLOSE)
+
+
+@scenario
+def the_trainer(folder):
+    class InOrder(hf.Trainer):
+        def _get_train_sampler(self, dataset=None):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    data = [{"input_ids": ids, "labels": ids} for step in range(4) for ids in ids_of(step, True)]
+
+    def trainer():
+        args = hf.TrainingArguments(
+            folder,
+            deepspeed=config_for(folder, gradient_accumulation_steps="auto", optimizer=None),
+            per_device_train_batch_size=len(share_of(ids_of(0, True))),
+            num_train_epochs=1, max_grad_norm=0.2, lr_scheduler_type="constant",
+            learning_rate=1e-3, adam_epsilon=1e-6, weight_decay=0.1, use_cpu=True,
+            eval_strategy="steps", eval_steps=2, save_steps=2, disable_tqdm=True,
+            load_best_model_at_end=True,
+        )
+        run = InOrder(small_llama(), args, train_dataset=data, eval_dataset=data[:7])
+        run.get_decay_parameter_names = lambda model: [n for n, _ in model.named_parameters()]
+        return run
+
+    whole, resumed = trainer(), trainer()
+    whole.train()
+    assert whole.state.best_global_step == 4
+    assert_matches(whole.model, train_llama(small_llama(), range(4)), **CLOSE)
+    resumed.train(str(folder / "checkpoint-2"))
+    assert_matches(resumed.model, whole.model)
+    resumed.save_model(folder / "final")
+    assert_matches(whole.model, transformers.LlamaForCausalLM.from_pretrained(folder / "final"))
+
+
+@scenario
+def a_run_moves_from_three_ranks_to_two(folder):
+    engine = start(folder, Net(dist.get_world_size() % 3))
+    if dist.get_world_size() == 3:
+        train(engine, range(3)).save_checkpoint(folder.parent.parent / "moving")
+    else:
+        engine.load_checkpoint(folder.parent.parent / "moving")
+        assert_matches(train(engine, range(3, 6)).module, trained_plainly(range(6)), **CLOSE)
+
+
+def main(root, *names):
+    dist.init_process_group("gloo")  # as DeepSpeed's scripts may
+    for run in SCENARIOS:
+        if not names or run.__name__ in names:
+            run(Path(root, str(dist.get_world_size()), run.__name__))
+            on_rank_0(lambda: print("passed:", run.__name__, flush=True))  # noqa: B023
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
