@@ -52,7 +52,7 @@ def shard(model: nn.Module, device: torch.device) -> None:
     _replace(model, whole)
     for parameter in whole.values():
         if parameter.requires_grad:
-            parameter.register_hook(_averaged)  # type: ignore[no-untyped-call]
+            parameter.register_hook(_averaged)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for unit in units_of(model):
         unit.register_forward_hook(_without_views)
@@ -190,5 +190,5 @@ def _broadcast(target: Tensor, source: Tensor) -> None:
 def _hand_over(original: Tensor, successor: Tensor) -> None:
     vars(successor).update(user_attributes(original))
     for hook in retire(original):
-        successor.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        successor.register_post_accumulate_grad_hook(hook)
     setattr(original, _SUCCESSOR, successor)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from swapstore.errors import SwapError
-from swapstore.paging import internals
+from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing
 from swapstore.paging.boxes import boxes_of
 from swapstore.paging.device import BACKENDS, is_supported, resolve
@@ -108,6 +108,8 @@ def _handler_on(device_type: str, operator: Operator) -> Handler:
 
     if name.startswith("aten::_nested_view_from"):
         return _refuse_nesting
+    if name == "fsdp::all_gather_copy_in":
+        return _copy_in_shards
     if name in _RESIZES:
         return _resize
     if torch.Tag.inplace_view in operator.tags or name in _METADATA_ONLY:
@@ -172,6 +174,16 @@ def _wrap_view(plain: Tensor, backing: Backing) -> PagedTensor:
     view = internals.retype(TiledTensor if backing.oversize else PagedTensor, plain)
     view._backing = backing
     return view
+
+
+def _copy_in_shards(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """FSDP names all of a layer's shards at once, and they need not fit in the pool together."""
+    shards, gathered, sizes, count, rank = args
+    own = gathered.narrow(0, count * rank, count)
+    for place, shard in zip(own.split(sizes), shards, strict=True):
+        place.copy_(shard)
+    heap.note_traffic(2 * gathered.nbytes)  # FSDP is about to copy it out, and to free both
+    return own, gathered
 
 
 def _refuse_nesting(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -263,7 +275,8 @@ def _assign(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) ->
     if not (is_paged(source) and source._backing.source and source.shape == target.shape):
         return compute(operator, args[:2], {})
     for box in boxes_of(source):  # only the part that is wanted leaves its file
-        compute(operator, (target[box], ordinary_copy(source[box])), {})
+        part: Any = source[box]
+        compute(operator, (target[box], ordinary_copy(part)), {})
     return target
 
 

@@ -44,7 +44,7 @@ def page_gradients(parameter: Tensor) -> None:
     requires_grad = parameter.requires_grad
     with torch.inference_mode(parameter.is_inference()):
         parameter.requires_grad = True
-        parameter.register_post_accumulate_grad_hook(_page_gradient)  # type: ignore[no-untyped-call]
+        parameter.register_post_accumulate_grad_hook(_page_gradient)
         parameter.requires_grad = requires_grad
     # Ours goes first, so that the user's hooks see the gradient that stays.
     hooks = internals.accumulate_hooks(parameter)

@@ -28,8 +28,8 @@ def test_each_rank_has_its_share_of_the_disk_and_stays_near_its_budget(tmp_path)
         assert report["drive"] == str(tmp_path / str(rank))
         for key in ("disk", "traffic"):
             assert 0.4 < report[key] / alone[key] < 0.53, key
-        # Its share of the state is 192 MiB.
-        assert report["growth_mib"] < large.BUDGET_MIB + 80
+        # Its share of the state is 192 MiB. The heap may keep 64 MiB besides the gathered layers.
+        assert report["growth_mib"] < large.BUDGET_MIB + 128
 
 
 @pytest.mark.parametrize(
