@@ -26,14 +26,17 @@ class Case:
     peer: str | None = None
     target: float | None = None
     options: str = ""
+    system: str = "swapstore"
 
     @property
     def ours(self) -> str:
-        return f"swapstore {self.options} --host-memory {self.budget}"
+        return f"{self.system} {self.options} --host-memory {self.budget}"
 
     @property
     def theirs(self) -> str | None:
-        return self.peer and f"{self.peer} {self.options}"
+        return self.peer and f"{self.peer} {self.options}" + (
+            f" --host-memory {self.budget}" if self.peer == "swapstore" else ""
+        )
 
 
 SUITES = {
@@ -46,6 +49,7 @@ SUITES = {
         Case("fp32, 1024 tokens", "512MiB", "torch", 0.9, "--tokens 1024"),
         Case("fp32, 32 tokens", "6GiB", "torch", 0.9),
     ],
+    "service": [Case("fp32, 32 tokens", "512MiB", "swapstore", 0.85, system="service")],
     "budget": [Case("fp32, 32 tokens", f"{mib}MiB") for mib in (128, 512, 1024, 2048, 4096)],
     # The budget grows with the model, so that the same share of it is on disk.
     "size": [

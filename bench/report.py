@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PEER_NAMES = {"deepspeed": "DeepSpeed", "torch": "PyTorch in RAM"}
+PEER_NAMES = {"deepspeed": "DeepSpeed", "torch": "PyTorch in RAM", "swapstore": "Embedded"}
 
 
 class Row(NamedTuple):

@@ -12,6 +12,8 @@ import os
 import re
 import socket
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import zlib
@@ -29,7 +31,7 @@ MAX_NORM = 1.0
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("system", choices=["torch", "deepspeed", "swapstore"])
+    parser.add_argument("system", choices=["torch", "deepspeed", "swapstore", "service"])
     counts = {"layers": 24, "hidden": 1024, "tokens": 32, "steps": 7, "accumulate": 1}
     for name, default in counts.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -42,8 +44,8 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def kernel_counter(file: str, name: str) -> int:
-    return int(re.search(rf"^{name}:\s*(\d+)", Path("/proc/self", file).read_text(), re.M)[1])
+def kernel_counter(file: str, name: str, pid: int | str = "self") -> int:
+    return int(re.search(rf"^{name}:\s*(\d+)", Path(f"/proc/{pid}", file).read_text(), re.M)[1])
 
 
 def make_model(options: argparse.Namespace, gathered=contextlib.nullcontext) -> torch.nn.Module:
@@ -85,10 +87,29 @@ def offload_config(options: argparse.Namespace, folder: str) -> dict:
     }
 
 
+@contextlib.contextmanager
+def swapping_process(options: argparse.Namespace, folder: str):
+    """Yields the id of the process that does the I/O."""
+    if options.system != "service":
+        yield os.getpid()
+        return
+    command = [sys.executable, "-m", "swapstore", "serve", "--socket", f"{folder}/socket"]
+    command += ["--nvme-path", folder, "--host-memory", options.host_memory]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as daemon:
+        try:
+            daemon.stderr.readline()  # it is ready
+            yield daemon.pid
+        finally:
+            daemon.terminate()
+
+
 def on_swapstore(options: argparse.Namespace, folder: str):
     import swapstore
 
-    store = swapstore.Store(folder, options.host_memory)
+    if options.system == "service":
+        store = swapstore.connect(f"{folder}/socket")
+    else:
+        store = swapstore.Store(folder, options.host_memory)
     with swapstore.building(store, options.device, options.device_memory):
         model = make_model(options)
     return model, swapstore.initialize(model=model, config=offload_config(options, folder))[0]
@@ -138,7 +159,7 @@ def trainer(options: argparse.Namespace, folder: str):
 
         return model, plain_step
 
-    start = on_swapstore if options.system == "swapstore" else on_deepspeed
+    start = on_deepspeed if options.system == "deepspeed" else on_swapstore
     model, engine = start(options, folder)
 
     def engine_step(batches):
@@ -156,7 +177,10 @@ def main() -> None:
     after_imports = kernel_counter("status", "VmRSS")
     generator = torch.Generator().manual_seed(1)
     losses, clock, traffic = [], [], []
-    with tempfile.TemporaryDirectory(dir=options.dir) as folder:
+    with (
+        tempfile.TemporaryDirectory(dir=options.dir) as folder,
+        swapping_process(options, folder) as pid,
+    ):
         model, step = trainer(options, folder)
         for _ in range(options.steps):
             shape, count = (1, options.tokens), options.accumulate
@@ -165,7 +189,7 @@ def main() -> None:
             if options.device == "cuda":
                 torch.cuda.synchronize()
             clock.append(time.perf_counter())
-            traffic.append(kernel_counter("io", "read_bytes") + kernel_counter("io", "write_bytes"))
+            traffic.append(sum(kernel_counter("io", f"{n}_bytes", pid) for n in ("read", "write")))
     times = [end - start for start, end in itertools.pairwise(clock[UNTIMED_STEPS - 1 :])]
     moved = (traffic[-1] - traffic[UNTIMED_STEPS - 1]) / len(times)
     report = {

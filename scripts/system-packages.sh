@@ -37,6 +37,8 @@ missing_packages() {
         printf ' %s' "$(libaio_package)"
     if [ "$purpose" = test ]; then
         has c++ || printf ' g++'
+        has prometheus && has promtool || printf ' prometheus'
+        has systemd-analyze || printf ' systemd'
     fi
     if [ "$purpose" = bench ]; then
         has fio || printf ' fio'

@@ -15,8 +15,10 @@ if TYPE_CHECKING:
         load_config,
         zero,
     )
+    from swapstore.metrics import start_metrics_server
     from swapstore.optim import Adam, AdamW, clip_grad_norm_
     from swapstore.paging import building, materialize, offload, offload_activations, resident
+    from swapstore.service import connect
     from swapstore.store import Store
 
 __version__ = "0.1.0"
@@ -34,6 +36,7 @@ __all__ = [
     "building",
     "checkpointing",
     "clip_grad_norm_",
+    "connect",
     "export_weights",
     "init_distributed",
     "initialize",
@@ -44,6 +47,7 @@ __all__ = [
     "offload_activations",
     "resident",
     "save_checkpoint",
+    "start_metrics_server",
     "zero",
 ]
 
@@ -60,6 +64,8 @@ _PACKAGES = {
     ),
     "optim": ("Adam", "AdamW", "clip_grad_norm_"),
     "paging": ("building", "offload", "offload_activations", "resident", "materialize"),
+    "metrics": ("start_metrics_server",),
+    "service": ("connect",),
     "store": ("Store",),
 }
 

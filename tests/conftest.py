@@ -1,9 +1,11 @@
+import contextlib
 import ctypes
 import functools
 
 import mock_device
 import pytest
 import torch
+from daemons import serving
 from device_twin import Twin
 
 import swapstore
@@ -26,17 +28,26 @@ def poison_vacated_memory(monkeypatch):
 
 
 @pytest.fixture
-def open_store(tmp_path):
-    """Opens stores on a real disk, and closes them after the test."""
-    stores = []
+def open_store(request, tmp_path):
+    """Opens stores on a real disk, and closes them after the test.
 
-    def opener(host_memory="1MiB", nvme_path=tmp_path / "swap", **options):
-        stores.append(swapstore.Store(nvme_path, host_memory, **options))
-        return stores[-1]
+    In a test's "service" variant each is the only client of a daemon that runs on a thread.
+    """
+    served = "service" in getattr(getattr(request.node, "callspec", None), "params", {}).values()
+    with contextlib.ExitStack() as stack:
 
-    yield opener
-    for store in stores:
-        store.close()
+        def opener(host_memory="1MiB", nvme_path=tmp_path / "swap", **options):
+            if served and nvme_path:
+                socket = stack.enter_context(serving(nvme_path, host_memory, shares=1, **options))
+                return stack.enter_context(swapstore.connect(socket))
+            return stack.enter_context(swapstore.Store(nvme_path, host_memory, **options))
+
+        yield opener
+
+
+@pytest.fixture(params=["embedded", "service"])
+def either_store(request):
+    _skip_if_marked(request)
 
 
 ON_ACCELERATORS = [
@@ -54,17 +65,23 @@ def card(request, monkeypatch):
     yield from _computing_on(request, monkeypatch)
 
 
-@pytest.fixture(params=["pool", "twin", *ON_ACCELERATORS])
+@pytest.fixture(
+    params=["pool", "twin", pytest.param("service", marks=pytest.mark.served), *ON_ACCELERATORS]
+)
 def anywhere(request, monkeypatch):
-    """As `card`, and also the plain CPU, which computes in the pool."""
+    """As `card`, and also the plain CPU, which computes in its own pool or the service's."""
     yield from _computing_on(request, monkeypatch)
+
+
+def _skip_if_marked(request):
+    for marker in request.node.iter_markers("not_on"):
+        if request.param in marker.args:
+            pytest.skip(marker.kwargs["reason"])
 
 
 def _computing_on(request, monkeypatch):
     kind = request.param
-    for marker in request.node.iter_markers("not_on"):
-        if kind in marker.args:
-            pytest.skip(marker.kwargs["reason"])
+    _skip_if_marked(request)
     if kind == "twin":
         monkeypatch.setitem(device.BACKENDS, "cpu", Twin)
     elif kind == "mock":
@@ -82,7 +99,7 @@ def _computing_on(request, monkeypatch):
         return Tier(blocks, backend, budget or copy_limit(blocks), **options)
 
     monkeypatch.setattr(device, "Tier", sized_tier)
-    if kind in ("pool", "twin"):
+    if kind in ("pool", "twin", "service"):
         yield torch.device("cpu")
         return
     torch.set_default_device(kind)

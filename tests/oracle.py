@@ -1,9 +1,8 @@
 """Helpers for comparing paged runs with plain PyTorch."""
 
 import torch
+from daemons import engine_of
 from torch import nn
-
-from swapstore.store import blocks_of
 
 
 def assert_went_to_disk(store, at_least=1):
@@ -14,7 +13,7 @@ def assert_went_to_disk(store, at_least=1):
 
 def settled(store):
     """The counters, once no request is in flight."""
-    blocks = blocks_of(store)
+    blocks = engine_of(store)
     with blocks.monitor:
         blocks._advance()
         while blocks.pipeline.running:

@@ -16,6 +16,7 @@ struct transfer {
     struct sw_request request; /* first, so that a request is also its transfer */
     struct chunk *chunk;
     uint32_t drive;
+    uint64_t since;
 };
 
 struct chunk {
@@ -50,7 +51,7 @@ struct sw_pipeline {
     struct job_list waiting[2], finished;
     struct chunk *spare_chunks, *ready_head, *ready_tail;
     char **spare_slots;
-    unsigned spare_slot_count, active_chunks, requests_out;
+    unsigned spare_slot_count, active_chunks;
     uint64_t busy_since;
     bool stopping;
 };
@@ -158,8 +159,9 @@ static bool request(struct sw_pipeline *pipeline, struct chunk *chunk, uint32_t 
         *(batch->head ? &batch->tail->next : &batch->head) = &transfer->request;
         batch->tail = &transfer->request;
         chunk->outstanding++;
-        if (pipeline->requests_out++ == 0)
-            pipeline->busy_since = now_ns(CLOCK_MONOTONIC);
+        transfer->since = now_ns(CLOCK_MONOTONIC);
+        if (pipeline->counters.requests_in_flight++ == 0)
+            pipeline->busy_since = transfer->since;
     }
     return chunk->outstanding > 0;
 }
@@ -229,6 +231,14 @@ static void proceed_and_unlock(struct sw_pipeline *pipeline, struct batch *batch
     sw_ring_submit(pipeline->ring, batch->head);
 }
 
+static void note_latency(struct sw_counters *counters, bool write, uint64_t elapsed) {
+    unsigned bucket = 0;
+    while (bucket < SW_LATENCY_BUCKETS - 1 && elapsed > (uint64_t)SW_LEAST_LATENCY_NS << bucket)
+        bucket++;
+    counters->latencies[write][bucket]++;
+    counters->latency_ns[write] += elapsed;
+}
+
 static void request_completed(void *context, struct sw_request *request) {
     struct sw_pipeline *pipeline = context;
     struct sw_counters *counters = &pipeline->counters;
@@ -244,7 +254,8 @@ static void request_completed(void *context, struct sw_request *request) {
     uint64_t now = now_ns(CLOCK_MONOTONIC);
     counters->disk_busy_ns += now - pipeline->busy_since;
     pipeline->busy_since = now;
-    pipeline->requests_out--;
+    counters->requests_in_flight--;
+    note_latency(counters, request->write, now - transfer->since);
     if (request->error)
         fail(pipeline, chunk->job, request->error, operand,
              chunk->first * chunk->job->operands[operand].width, request->write);

@@ -69,11 +69,15 @@ struct sw_settings {
     uint32_t padding; /* after each of them; a multiple of the alignment */
 };
 
-/* Only ever grow, and may be read at any time. */
+enum { SW_LATENCY_BUCKETS = 18, SW_LEAST_LATENCY_NS = 64000 };
+
+/* May be read at any time. All but `requests_in_flight` only ever grow. */
 struct sw_counters {
     uint64_t events; /* jobs finished, plus calls of sw_pipeline_wake */
     uint64_t read_bytes[SW_MAX_DRIVES], written_bytes[SW_MAX_DRIVES];
-    uint64_t requests;
+    uint64_t requests, requests_in_flight;
+    /* Of reads and of writes. Each bucket ends at twice the time of the last; the last, never. */
+    uint64_t latencies[2][SW_LATENCY_BUCKETS], latency_ns[2];
     uint64_t disk_busy_ns; /* with a request outstanding */
     uint64_t kernel_ns;    /* workers' time on jobs that have a kernel, summed */
 };
@@ -130,6 +134,10 @@ void sw_take_in(const struct sw_intake *intake);
 
 /* The alignment that direct I/O on `fd` needs, or 0 if the kernel does not say. */
 uint32_t sw_direct_alignment(int fd);
+/* Makes a hole in a file. Returns 0 or a negative errno. */
+int sw_punch(int fd, uint64_t offset, uint64_t count);
+/* Returns once `fd` can be read, or after the timeout. `parallel` is as for sw_pipeline_wait. */
+void sw_await_input(int fd, uint32_t timeout_ms, uintptr_t parallel);
 /* cffi: end */
 
 typedef void (*sw_gomp_parallel)(void (*run)(void *), void *data, unsigned threads, unsigned flags);

@@ -2,8 +2,10 @@
 
 from swapstore.aio.files import SwapFile
 from swapstore.aio.intake import take_in
+from swapstore.aio.openmp import await_input
 from swapstore.aio.pipeline import (
     DRIVE_SHIFT,
+    LEAST_LATENCY_SECONDS,
     MAX_DRIVES,
     MAX_OPERANDS,
     READ,
@@ -20,6 +22,7 @@ from swapstore.aio.pipeline import (
 
 __all__ = [
     "DRIVE_SHIFT",
+    "LEAST_LATENCY_SECONDS",
     "MAX_DRIVES",
     "MAX_OPERANDS",
     "READ",
@@ -32,6 +35,7 @@ __all__ = [
     "Operand",
     "Pipeline",
     "SwapFile",
+    "await_input",
     "copy_kernel",
     "take_in",
 ]

@@ -52,6 +52,15 @@ class SwapFile:
             os.ftruncate(self.fd, self.size + count)
         self.size += count
 
+    def punch(self, offset: int, count: int) -> bool:
+        """Gives up the space under a stretch, if the file system can."""
+        return not lib.sw_punch(self.fd, offset, count)
+
+    def reserve(self, offset: int, count: int) -> None:
+        """Takes it again."""
+        if not self.was_truncated():  # which growing the file would hide
+            os.posix_fallocate(self.fd, offset, count)
+
     def was_truncated(self) -> bool:
         return os.fstat(self.fd).st_size < self.size
 

@@ -5,6 +5,8 @@ import functools
 import os
 import threading
 
+from swapstore.aio._native import lib
+
 _PF_FORKNOEXEC = 0x40
 
 
@@ -24,6 +26,11 @@ def parallel_entry() -> int:
     """The address of `GOMP_parallel`, or 0 where it should not be used: any other thread than the
     main one would start a team of its own, and in a forked child the runtime hangs."""
     return 0 if _forked or threading.current_thread() is not threading.main_thread() else _find()
+
+
+def await_input(fd: int, timeout_ms: int) -> None:
+    """Sleeps until there is some, and so do torch's threads, which would otherwise spin."""
+    lib.sw_await_input(fd, timeout_ms, parallel_entry())
 
 
 def _note_fork() -> None:

@@ -22,6 +22,7 @@ WRITE: int = lib.SW_WRITE
 MAX_OPERANDS: int = lib.SW_MAX_OPERANDS
 MAX_DRIVES: int = lib.SW_MAX_DRIVES
 DRIVE_SHIFT: int = lib.SW_DRIVE_SHIFT
+LEAST_LATENCY_SECONDS: float = lib.SW_LEAST_LATENCY_NS / 1e9
 
 # The second is the name on newer Debian and Ubuntu.
 LIBAIO_NAMES = ["libaio.so.1", "libaio.so.1t64"]

@@ -3,11 +3,15 @@
 import typer
 
 from swapstore.cli.bench import bench
+from swapstore.cli.serve import serve
+from swapstore.cli.top import top
 from swapstore.cli.verify import verify
 from swapstore.errors import SwapError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(bench)
+app.command()(serve)
+app.command()(top)
 app.command()(verify)
 
 

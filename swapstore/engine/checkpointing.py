@@ -34,7 +34,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     store = _settings.store and _settings.store()
     offloads = _settings.engine_offloads if _settings.offloads is None else _settings.offloads
     with contextlib.ExitStack() as stack:
-        if offloads and store and not blocks_of(store).monitor.closed_because:
+        if offloads and store and not blocks_of(store).is_closed:
             stack.enter_context(offload_activations(store))
         return torch.utils.checkpoint.checkpoint(
             function, *args, **{"use_reentrant": False, **kwargs}

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from swapstore.engine import launching, sharding
 from swapstore.engine.config import Config, fill
-from swapstore.engine.stores import store_for
+from swapstore.engine.stores import serve_metrics, store_for
 from swapstore.log import logger
 from swapstore.paging import internals, offload, store_of
 from swapstore.paging.fsdp import has_shards
@@ -23,6 +23,7 @@ def place(model: nn.Module, config: Config, device: torch.device | None = None) 
     if launching.world_size() > 1:
         launching.init_distributed()
         launching.share_threads()
+    serve_metrics(config)
     store = store_of(model.parameters()) or store_for(config)
     if config.nvme_paths and not store.stats().drives:
         logger.warning(

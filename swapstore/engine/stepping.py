@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from swapstore.engine.scaling import LossScaler
 from swapstore.optim import Adam
+from swapstore.optim.adam import note_skipped_step
 from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.masters import step_on_masters
 from swapstore.optim.state import MASTERS
@@ -46,6 +47,7 @@ class Stepper:
         optimizer, factor, finite = self.optimizer, self._factor, math.isfinite(self.norm)
         self._factor = None
         if not finite:
+            note_skipped_step(optimizer)
             if isinstance(optimizer, Adam):
                 optimizer.skipped_steps += 1
             if not self.scaler.is_dynamic:

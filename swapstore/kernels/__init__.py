@@ -9,6 +9,8 @@ from swapstore.kernels._native import ffi, lib
 FP32: int = lib.SW_FP32
 BF16: int = lib.SW_BF16
 FP16: int = lib.SW_FP16
+# The bytes an element takes in each of Adam's operands, but for amsgrad's.
+WIDTHS = {FP32: (4, 4, 4, 4), BF16: (2, 2, 4, 4, 2), FP16: (2, 2, 4, 4, 4)}
 
 # The levels that this processor runs, least first.
 LEVELS = ("portable", "AVX2", "AVX-512")[: lib.sw_best_level() + 1]
@@ -37,7 +39,7 @@ class AdamArguments:
     """One step's settings, as the kernel takes them."""
 
     def __init__(self, settings: AdamSettings) -> None:
-        decay = settings.weight_decay
+        self.settings, decay = settings, settings.weight_decay
         fields = {
             "format": settings.format,
             "level": level,

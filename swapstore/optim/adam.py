@@ -29,13 +29,13 @@ from swapstore.optim.state import (
     state_dtypes,
 )
 from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
-from swapstore.paging import internals, is_paged
+from swapstore.paging import internals, is_paged, store_of
 from swapstore.paging.backing import Backing
 from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient
 from swapstore.paging.optimizer_state import unfinished_steps
 from swapstore.paging.shards import is_sharded, local_of, with_padding
 from swapstore.paging.tensor import can_be_paged
-from swapstore.store import BlockStore, Update
+from swapstore.store import Blocks, Update, blocks_of
 
 _REMAINDER = MASTERS[torch.bfloat16][0]
 _FINGERPRINT = "master_fingerprint"  # only in saved state
@@ -112,6 +112,7 @@ class Adam(torch.optim.Adam):
         self.grad_norm = norm = global_norm(gradients) * self._gradient_factor
         if not math.isfinite(norm):
             self.skipped_steps += 1
+            note_skipped_step(self)
             message = f"Skipping an optimizer step, because the gradients' norm is {norm}."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
             return
@@ -129,7 +130,7 @@ class Adam(torch.optim.Adam):
         users = Counter(t._backing for t in used if is_paged(t))
         times: Counter[int] = Counter()  # torch steps a parameter once for each time it is listed
         arguments: dict[AdamSettings, AdamArguments] = {}
-        deferred: dict[BlockStore, list[Update]] = {}
+        deferred: dict[Blocks, list[Update]] = {}
         immediate: list[tuple[list[Tensor], AdamSettings]] = []
         on_cards: list[Backing] = []
         alive = []  # temporary gradients must outlive the queueing of their updates
@@ -285,6 +286,11 @@ class AdamW(Adam, torch.optim.AdamW):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+
+def note_skipped_step(optimizer: torch.optim.Optimizer) -> None:
+    if store := store_of(p for group in optimizer.param_groups for p in group["params"]):
+        blocks_of(store).note_skipped_step()
 
 
 def _noting_calls(reference: ReferenceType[Any]) -> Callable[..., Any]:

@@ -171,7 +171,7 @@ class _Ledger:
         self._lingering: deque[ReferenceType[_Activation]] = deque()
 
     def enter(self) -> None:
-        self._blocks.monitor.raise_if_closed()
+        self._blocks.raise_if_closed()
         with self._lock:
             self._open_contexts += 1
 

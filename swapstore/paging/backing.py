@@ -15,7 +15,7 @@ from swapstore.paging import heap, internals
 from swapstore.paging.device import resolve, tier_for
 from swapstore.paging.device.tier import Slot, Tier
 from swapstore.sizes import MIB
-from swapstore.store import Block, BlockStore, Store, blocks_of
+from swapstore.store import Block, Blocks, Store, blocks_of
 
 # Constant, so that a tiled result does not depend on the budget.
 TILE_BYTES = 8 * MIB
@@ -26,7 +26,7 @@ _recent_loans: deque[ReferenceType[Backing]] = deque(maxlen=8)
 _borrowers: WeakValueDictionary[int, WeakSet[Backing]] = WeakValueDictionary()
 
 
-def copy_limit(blocks: BlockStore) -> int:
+def copy_limit(blocks: Blocks) -> int:
     """The most that an operation may gather outside the pool when it cannot be leased."""
     return max(blocks.capacity, min(blocks.budget, 8 * TILE_BYTES))
 
@@ -37,7 +37,7 @@ class Home:
 
     __slots__ = ("block", "blocks", "gone", "slot", "tier")
 
-    def __init__(self, blocks: BlockStore, tier: Tier | None) -> None:
+    def __init__(self, blocks: Blocks, tier: Tier | None) -> None:
         self.blocks = blocks
         self.tier = tier
         self.slot: Slot | None = None

@@ -232,7 +232,7 @@ def _open_tier(
     store: Store, device: Device, device_memory: int | str | None, present: torch.device | None
 ) -> torch.device | None:
     """Returns the device to move to, if one was asked for."""
-    blocks_of(store).monitor.raise_if_closed()
+    blocks_of(store).raise_if_closed()
     target = None if device is None else resolve(device)
     if target or device_memory is not None:
         tier_for(store, target or resolve(present or "cpu"), device_memory)
@@ -257,12 +257,9 @@ def _summarize(models: list[nn.Module], store: Store) -> None:
     if not paged:
         return
     blocks = blocks_of(store)
-    files = blocks.drives.files
-    where = ", ".join(repr(str(file.folder)) for file in files) or "RAM only"
+    where = ", ".join(map(repr, blocks.folders)) or "RAM only"
     loose = "not pinned (slower if the system swaps it out; see ulimit -l)"
     pool = f"{format_size(blocks.budget)} pool, {'pinned' if blocks.arena.locked else loose}"
-    direct = "direct" if all(file.direct for file in files) else "buffered"
-    io = f"{blocks.pipeline.backend}, {direct}" if files else "none"
     tiers = dict.fromkeys(p._backing.tier for p in paged if p._backing.tier)
     cards = "".join(f"; up to {format_size(tier.budget)} on {tier.device}" for tier in tiers)
     share = "this rank's " if any(map(has_shards, models)) else ""
@@ -271,6 +268,6 @@ def _summarize(models: list[nn.Module], store: Store) -> None:
         f"swapstore: paging {share}{sum(p.numel() for p in paged):,} parameters "
         f"({len(paged):,} tensors, {format_size(sum(p.nbytes for p in paged))}"
         f"{f'; {skipped:,} other tensors are not paged' if skipped else ''}) "
-        f"with their gradients and optimizer state to {where}; {pool}; I/O: {io}; "
+        f"with their gradients and optimizer state to {where}; {pool}; I/O: {blocks.io_method}; "
         f"SIMD: {kernels.LEVELS[kernels.level]}{cards}"
     )

@@ -21,7 +21,7 @@ from swapstore.paging.tensor import (
     view_on,
 )
 from swapstore.sizes import MIB, format_size
-from swapstore.store import Access, Block, BlockStore
+from swapstore.store import Access, Block, Blocks
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -89,12 +89,12 @@ def can_lease(paged: Sequence[PagedTensor]) -> bool:
     for tensor in paged:
         if tensor._backing.loan is not None:
             tensor._backing.repay()  # now, or its block would need room that was not counted
-    stores: dict[BlockStore, list[Block]] = {}
+    stores: dict[Blocks, list[Block]] = {}
     tiers: dict[Tier, int] = {}
     for backing in {tensor._backing for tensor in paged}:
         if backing.loan is not None:
             continue
-        if backing.block.segment.size > backing.blocks.capacity:
+        if backing.block.footprint > backing.blocks.capacity:
             return False
         if backing.tier:  # then they pass through the pool one at a time
             tiers[backing.tier] = tiers.get(backing.tier, 0) + backing.nbytes
@@ -118,7 +118,7 @@ def run_reading(operator: internals.Operator, args: Args, kwargs: Kwargs) -> Any
             paged.append(value)
             positions.append(position)
             accesses[backing.block] = Access.READ
-            size += backing.block.segment.size
+            size += backing.block.footprint
     if not blocks or size > blocks.capacity or len(accesses) < len(paged):
         return NotImplemented
     with blocks.lease(accesses) as offsets:
@@ -129,7 +129,7 @@ def run_reading(operator: internals.Operator, args: Args, kwargs: Kwargs) -> Any
         result = operator(*real_args, **kwargs)
         if type(result) is Tensor and result.layout == torch.strided:
             address = result.data_ptr() - blocks.address
-            if not (0 <= address < blocks.capacity or result.is_nested):
+            if not (0 <= address < len(blocks.memory) or result.is_nested):
                 return result
         return _outlive_lease(result, paged, reals)
 
@@ -301,7 +301,8 @@ def _outlive_lease(result: Any, paged: Sequence[PagedTensor], reals: Sequence[Te
 def _too_large(call: Call, paged: Sequence[PagedTensor], needed: int) -> BudgetError:
     largest = max(paged, key=span_bytes)
     blocks = largest._backing.blocks
-    enough = needed * 10 // 9 // MIB + 2
+    share = max(1, round(blocks.budget / blocks.capacity))  # a client gets part of a pool
+    enough = needed * share * 10 // 9 // MIB + 2
     return BudgetError(
         f"{call.operator} needs {format_size(needed)} at once, most of it for "
         f"{largest._backing.block.name} {tuple(largest.shape)}, and cannot work in tiles. "

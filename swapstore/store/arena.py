@@ -2,7 +2,12 @@
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
+import os
+import threading
+import time
+from typing import Self
 
 from swapstore.errors import ConfigError
 from swapstore.log import logger, warn_once
@@ -10,13 +15,20 @@ from swapstore.sizes import MIB, format_size, round_up
 
 _HUGE_PAGE = 2 * MIB
 _MAP_NORESERVE = 0x4000
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
+_COLLAPSE_TRIES = 30
 _MLOCK_ONFAULT = 1
 _PR_GET_THP_DISABLE = 42
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
 
 
 class Arena:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, fd: int | None = None) -> None:
+        """Given the `fd` of a memory file, it maps that."""
+        self.fd = fd
+        self._detached = False
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         try:
             self._mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=flags)
@@ -29,6 +41,8 @@ class Arena:
         self.size = size
         skipped = self.address - start
         self.memory = memoryview(self._mapping)[skipped : skipped + size]
+        if fd is not None:
+            self._map(mmap.MAP_SHARED, fd)
         # A forked child would otherwise copy every page that the parent goes on to change.
         self._mapping.madvise(mmap.MADV_DONTFORK)
         if not self._use_huge_pages(skipped):
@@ -40,6 +54,38 @@ class Arena:
         self.locked = self._lock()
         if not self.locked:
             logger.debug("The pool is not locked in RAM: `ulimit -l` is below host_memory.")
+
+    @classmethod
+    def for_sharing(cls, size: int) -> Self:
+        """It is committed in the background, which is the only way to huge pages for a file."""
+        arena = cls(size, memory_file(size))
+        threading.Thread(target=arena._collapse, name="swapstore-collapse", daemon=True).start()
+        return arena
+
+    def _map(self, flags: int, fd: int) -> None:
+        span = ctypes.c_void_p(self.address), ctypes.c_size_t(self.size)
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        if _libc.mmap(*span, access, flags | _MAP_FIXED, fd, ctypes.c_long(0)) != self.address:
+            cause = os.strerror(ctypes.get_errno())
+            raise ConfigError(f"The pool of {format_size(self.size)} cannot be mapped ({cause}).")
+
+    def _collapse(self) -> None:
+        left = list(range(0, self.size - _HUGE_PAGE + 1, _HUGE_PAGE))
+        for _ in range(_COLLAPSE_TRIES):  # it fails for a page that a transfer is using
+            left = [start for start in left if not (self._detached or self._collapse_at(start))]
+            if not left:
+                return
+            time.sleep(1)
+        warn_once(
+            f"{len(left)} parts of the shared pool have no huge pages, which can halve swap "
+            "bandwidth. They need Linux 6.1, or: "
+            "echo advise > /sys/kernel/mm/transparent_hugepage/shmem_enabled"
+        )
+
+    def _collapse_at(self, start: int) -> bool:
+        _ = self.memory[start]  # reading gives the file a page there, which it needs
+        span = ctypes.c_void_p(self.address + start), ctypes.c_size_t(_HUGE_PAGE)
+        return not _libc.madvise(*span, _MADV_COLLAPSE)
 
     def _use_huge_pages(self, start: int) -> bool:
         # Whole huge pages only: a partial one would commit memory beyond the budget.
@@ -58,8 +104,16 @@ class Arena:
         span = ctypes.c_void_p(self.address), ctypes.c_size_t(self.size)
         return hasattr(_libc, "mlock2") and _libc.mlock2(*span, _MLOCK_ONFAULT) == 0
 
+    def detach(self) -> None:
+        """Puts private memory in the file's place, for whoever is still writing there."""
+        self._detached = True
+        if self.fd is not None:
+            self._map(mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, -1)
+            self._close_file()
+
     def release(self) -> None:
         """Gives the memory back. The addresses stay valid while any tensor refers to them."""
+        self.detach()
         _libc.munlock(ctypes.c_void_p(self.address), ctypes.c_size_t(self.size))
         with contextlib.suppress(OSError):
             self._mapping.madvise(mmap.MADV_DONTNEED)
@@ -69,3 +123,17 @@ class Arena:
     def abandon(self) -> None:
         """For a forked child, where unmapping these addresses could hit a newer mapping."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self._close_file()
+
+    def _close_file(self) -> None:
+        fd, self.fd = self.fd, None
+        if fd is not None:
+            os.close(fd)
+
+
+def memory_file(size: int) -> int:
+    """Sealed, since a process that shrank it would crash the others."""
+    fd = os.memfd_create("swapstore", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, size)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    return fd

@@ -19,6 +19,7 @@ from swapstore.store.ranges import Range, Ranges
 
 if TYPE_CHECKING:
     from swapstore.store.residency import Claim
+    from swapstore.store.tenants import Tenant
     from swapstore.store.updates import Update
 
 # As torch aligns its tensors. Some kernels round differently at other alignments.
@@ -46,6 +47,7 @@ class Segment(Tracked):
     size: int  # `nbytes`, padded for direct I/O
     sums: array[int]  # a checksum per page; 0 for a page of zeros that was never written
     slab: Ranges[Block] | None
+    tenant: Tenant
     name: str = ""
     live_blocks: int = 0  # those that are not blank
     awaits_update: bool = False  # its one large block does
@@ -105,6 +107,11 @@ class Block:
     companions: list[Block] | None = None  # what its last update used, not yet in the forecast
     damage: StorageError | None = None  # why its contents are lost
 
+    footprint: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.footprint = self.segment.size
+
     def rename(self, name: str) -> None:
         self.name = self.segment.name = name
 
@@ -128,10 +135,10 @@ class Block:
 class Packer:
     """Gives each new block a segment. Small blocks of one group share slabs, in order of birth."""
 
-    def __init__(self, geometry: Geometry, capacity: int) -> None:
+    def __init__(self, geometry: Geometry, capacity: int, tenant: Tenant) -> None:
         self._geometry = geometry
-        # An update needs up to six slabs in the pool at once, which a tiny pool cannot promise.
-        self.small_limit = geometry.shard_size // 4 if capacity >= 32 * geometry.shard_size else 0
+        self._tenant = tenant
+        self.small_limit = small_limit(geometry, capacity)
         self._open: dict[str, Segment] = {}
         self._sparse: dict[str, dict[Segment, None]] = {}
         self._group_of: dict[Segment, str] = {}
@@ -186,7 +193,12 @@ class Packer:
     def _segment(self, nbytes: int, slab: Ranges[Block] | None, name: str) -> Segment:
         pages = -(-nbytes // self._geometry.page_size)
         size = round_up(nbytes, self._geometry.alignment)
-        return Segment(nbytes, size, array("I", bytes(4 * pages)), slab, name)
+        return Segment(nbytes, size, array("I", bytes(4 * pages)), slab, self._tenant, name)
+
+
+def small_limit(geometry: Geometry, capacity: int) -> int:
+    # An update needs up to six slabs in the pool at once, which a tiny pool cannot promise.
+    return geometry.shard_size // 4 if capacity >= 32 * geometry.shard_size else 0
 
 
 def _has_room(segment: Segment, size: int) -> bool:

@@ -7,8 +7,8 @@ ordinary memory: no promise about the contents.
 import contextlib
 import ctypes
 import os
-from collections.abc import Hashable, Iterable, Sequence
-from weakref import WeakSet
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, take_in
 from swapstore.aio.files import MIN_ALIGNMENT
@@ -16,22 +16,27 @@ from swapstore.aio.intake import PIECE
 from swapstore.errors import BudgetError, ConfigError, StorageError
 from swapstore.sizes import MIB
 from swapstore.store.arena import Arena
-from swapstore.store.blocks import Access, Block, Fate, Packer, Segment
+from swapstore.store.blocks import Access, Block, Fate
 from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, choose_budget, choose_geometry
 from swapstore.store.demand import Demand
 from swapstore.store.drives import DiskFullError, Drives
-from swapstore.store.forecast import Forecast, Need
+from swapstore.store.forecast import Need
 from swapstore.store.lease import Lease
 from swapstore.store.monitor import Monitor
+from swapstore.store.protocol import open_stores
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
-from swapstore.store.stats import DriveStats, Stats
+from swapstore.store.stats import DriveStats, Latencies, Stats
 from swapstore.store.streaming import Streamer
+from swapstore.store.tenants import Tenant
 from swapstore.store.updates import Update, Updater, merge_small
 
+FORKED = (
+    "it belongs to the process that this one was forked from. "
+    "Pass ordinary copies of tensors (`.clone()`) to child processes"
+)
+_MAX_WORKERS = 16  # the update is bound by memory bandwidth well before this
 _MAX_WINDOW_PER_DRIVE = 256 * MIB
-
-_open_stores: "WeakSet[BlockStore]" = WeakSet()
 
 
 class BlockStore:
@@ -43,17 +48,21 @@ class BlockStore:
         io_backend: str = "auto",
         request_size: int | str | None = None,
         queue_depth: int = DEFAULT_QUEUE_DEPTH,
+        shared: bool = False,
     ) -> None:
+        """A `shared` store has a pool that other processes can map, and no tenant of its own."""
         if len(folders) > MAX_DRIVES:
             raise ConfigError(f"nvme_path has {len(folders)} folders; the limit is {MAX_DRIVES}.")
         self.budget = choose_budget(host_memory, bool(folders))
+        workers = min(workers, _MAX_WORKERS)
         with contextlib.ExitStack() as undo:
             files = [undo.enter_context(contextlib.closing(SwapFile(path))) for path in folders]
             alignment = max((file.alignment for file in files), default=MIN_ALIGNMENT)
             geometry = choose_geometry(
                 self.budget, alignment, len(files), request_size, queue_depth
             )
-            self.arena = Arena(self.budget // alignment * alignment)
+            size = self.budget // alignment * alignment
+            self.arena = Arena.for_sharing(size) if shared else Arena(size)
             staging = geometry.staging_bytes
             self.pipeline = Pipeline(files, geometry, self.arena.address, workers, io_backend)
             undo.pop_all()
@@ -62,36 +71,69 @@ class BlockStore:
         self.memory = self.arena.memory[staging:]
         self.address = self.arena.address + staging
         self.drives = Drives(files, geometry.shard_size)
+        self.folders = [str(file.folder) for file in files]
+        direct = "direct" if all(file.direct for file in files) else "buffered"
+        self.io_method = f"{self.pipeline.backend}, {direct}" if files else "none"
 
         window = min(self.capacity // 8, _MAX_WINDOW_PER_DRIVE * max(1, len(files)))
         update_window = max(3 * staging, 4 * workers * geometry.shard_size)
         pipeline, drives = self.pipeline, self.drives
-        self._packer = Packer(geometry, self.capacity)
-        forecast: Forecast[Segment] = Forecast()
-        self._forecast = forecast
         self._residency = residency = Residency(
-            self.address, self.capacity, pipeline, drives, forecast, geometry.padding
+            self.address, self.capacity, pipeline, drives, geometry.padding
         )
         self._updater = updater = Updater(residency, pipeline, drives, window, self._seal_fate)
-        self._scheduler = scheduler = Scheduler(residency, updater, forecast, window, update_window)
+        self._scheduler = scheduler = Scheduler(residency, updater, window, update_window)
         self.monitor = monitor = Monitor(pipeline, self._advance)
-        self.demand = Demand(
-            monitor, pipeline, residency, updater, scheduler, forecast, self.budget
-        )
+        self.demand = Demand(monitor, pipeline, residency, updater, scheduler, self.budget)
         self._streamer = Streamer(monitor, pipeline, residency, drives, geometry.page_size)
         self._blocks: set[Block] = set()
-        self._hits = self._misses = 0
+        self._hits = self._misses = self._skipped_steps = 0
+        self._tenant = None if shared else self.admit()
         self.on_close = contextlib.ExitStack()  # for those who use the pool in the background
         self._pid = os.getpid()
-        _open_stores.add(self)
+        self.stall_label: Callable[[], contextlib.AbstractContextManager[object]] = stall_label
+        monitor.stall_label = stall_label
+        open_stores.add(self)
 
-    def allocate(self, nbytes: int, name: str, group: str = "") -> Block:
+    @property
+    def is_closed(self) -> bool:
+        return bool(self.monitor.closed_because)
+
+    def raise_if_closed(self) -> None:
+        self.monitor.raise_if_closed()
+
+    def admit(self) -> Tenant:
+        with self.monitor:
+            self._scheduler.tenants.append(tenant := Tenant(self.geometry, self.capacity))
+            return tenant
+
+    def dismiss(self, tenant: Tenant) -> None:
+        """Frees all that it has, and gives the file system its room back. It must hold no lease."""
+        with self.monitor:
+            self._scheduler.tenants.remove(tenant)
+            for block in self._blocks_of(tenant):
+                self._doom((block, Fate.FREE))
+            segments = set()
+            for update in self._updates_of(tenant):
+                segments |= {block.segment for block in update.blocks}
+                if not update.job:
+                    self._updater.abandon(update, StorageError("Its owner has gone."))
+            segments |= {s for s in self._residency.evictor.residents if s.tenant is tenant}
+            while any(segment.job or segment.pins for segment in segments):
+                self.monitor.wait()
+            self.drives.trim()
+
+    def allocate(
+        self, nbytes: int, name: str, group: str = "", tenant: Tenant | None = None
+    ) -> Block:
         """A block of zeros, which takes no room until it is used. Small blocks of one `group`
         are packed together, so a group should be used together."""
+        tenant = tenant or self._tenant
+        assert tenant
         with self.monitor:
-            block = self._packer.create(max(1, nbytes), name, group)
+            block = tenant.packer.create(max(1, nbytes), name, group)
             self._blocks.add(block)
-            self._forecast.block_count += 1
+            tenant.forecast.block_count += 1
             return block
 
     def free(self, block: Block) -> None:
@@ -158,11 +200,18 @@ class BlockStore:
         elif inspect:
             take_in(address, end - first, inspect=inspect)
 
+    def lease_for_copying(
+        self, block: Block, first: int, end: int, writing: bool, cache: bool
+    ) -> Lease | None:
+        """The lease that `read` or `write` would copy through, or None where they would stream."""
+        return self._lease_or_stream(block, first, end, 0, None, writing, cache)
+
     def update(self, updates: Sequence[Update], key: Hashable) -> None:
         """Queues the updates, all or none, and returns. Any later use of a block waits for its
         update. `key` names the recurring event that this is, for the forecast."""
+        if not (blocks := [block for update in updates for block in update.blocks]):
+            return
         with self.monitor:
-            blocks = [block for update in updates for block in update.blocks]
             self.demand.finish_all(list(dict.fromkeys(b.update for b in blocks if b.update)))
             for block in blocks:
                 block.raise_if_damaged()
@@ -170,7 +219,7 @@ class BlockStore:
                 self._updater.reserve(updates)
             else:
                 self.demand.unpin(self.demand.gather(list({block.segment for block in blocks})))
-            forecast = self._forecast
+            forecast = blocks[0].segment.tenant.forecast
             forecast.mark(key)
             in_order = sorted(updates, key=lambda u: forecast.distance(u.blocks[0].segment))
             for update in merge_small(update for update in in_order if update.count):
@@ -182,17 +231,17 @@ class BlockStore:
                 self._updater.add(update)
             self._advance()
 
-    def finish_updates(self) -> None:
+    def finish_updates(self, tenant: Tenant | None = None) -> None:
         """Waits for all pending updates, and raises if any block was lost to a failed one."""
         with self.monitor:
-            self.demand.finish_all(list(self._updater.unfinished))
-            for block in self._blocks:
+            self.demand.finish_all(self._updates_of(tenant))
+            for block in self._blocks_of(tenant):
                 block.raise_if_damaged()
 
-    def flush(self) -> None:
-        self.finish_updates()
+    def flush(self, tenant: Tenant | None = None) -> None:
+        self.finish_updates(tenant)
         with self.monitor:
-            residents = self._residency.evictor.residents
+            residents = [s for s in self._residency.evictor.residents if tenant in (None, s.tenant)]
             dirty = [s for s in residents if s.dirty] if self.drives.files else []
             for segment in dirty:
                 while segment.pins and self.demand.others_will_unpin():
@@ -205,12 +254,17 @@ class BlockStore:
                     self.monitor.wait()
                 segment.raise_failure()
 
+    def note_skipped_step(self) -> None:
+        self._skipped_steps += 1
+
     def stats(self) -> Stats:
         with self.monitor:
             counters = self.pipeline.counters
             drives = tuple(
-                DriveStats(str(file.folder), counters.read_bytes[i], counters.written_bytes[i])
-                for i, file in enumerate(self.drives.files)
+                DriveStats(
+                    folder, counters.read_bytes[i], counters.written_bytes[i], *self.drives.room(i)
+                )
+                for i, folder in enumerate(self.folders)
             )
             stored = [block for block in self._blocks if not block.blank]
             return Stats(
@@ -229,11 +283,20 @@ class BlockStore:
                 io_errors=self.drives.io_errors,
                 checksum_errors=self.drives.checksum_errors,
                 drives=drives,
+                requests_in_flight=counters.requests_in_flight,
+                read_latencies=Latencies(
+                    tuple(counters.latencies[0]), counters.latency_ns[0] / 1e9
+                ),
+                write_latencies=Latencies(
+                    tuple(counters.latencies[1]), counters.latency_ns[1] / 1e9
+                ),
+                skipped_steps=self._skipped_steps,
+                clients=len(self._scheduler.tenants) - bool(self._tenant),
             )
 
     def close(self) -> None:
-        if self in _open_stores and os.getpid() == self._pid:
-            _open_stores.discard(self)
+        if self in open_stores and os.getpid() == self._pid:
+            open_stores.discard(self)
             self.monitor.close(self._release, self.on_close.close)
 
     def _release(self) -> None:
@@ -242,19 +305,28 @@ class BlockStore:
         for file in self.drives.files:
             file.close()
 
+    def _blocks_of(self, tenant: Tenant | None) -> list[Block]:
+        return [block for block in self._blocks if tenant in (None, block.segment.tenant)]
+
+    def _updates_of(self, tenant: Tenant | None) -> list[Update]:
+        return [u for u in self._updater.unfinished if tenant in (None, u.blocks[0].segment.tenant)]
+
     def _advance(self) -> None:
         if not self.demand.starving:
             self._scheduler.advance()
 
     def _record(self, block: Block, need: Need) -> None:
+        tenant = block.segment.tenant
+        for other in self._scheduler.tenants:
+            other.idle = 0 if other is tenant else other.idle + 1
         # An update's operands enter the forecast where its result is first used. That place is
         # the same in every step, whereas the time at which the update runs is not.
         for companion in block.companions or ():
             in_slab = companion.segment.slab is not None
             wanted = Need.CONTENTS if in_slab else Need.NOTHING
-            self._forecast.record(companion.segment, wanted, companion.nbytes, in_slab)
+            tenant.forecast.record(companion.segment, wanted, companion.nbytes, in_slab)
         block.companions = None
-        self._forecast.record(block.segment, need, block.nbytes, block.segment.slab is not None)
+        tenant.forecast.record(block.segment, need, block.nbytes, block.segment.slab is not None)
 
     def _lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
         ready = not self.demand.starving
@@ -328,12 +400,12 @@ class BlockStore:
             if access is not Access.OVERWRITE:
                 block.raise_if_damaged()
             if block.blank and not writing:
-                ctypes.memset(address, 0, end - first)
+                ctypes.memset(address, 0, end - first if address else 0)
             elif segment.region or (
                 writing and not self._residency.under_pressure and self._updater.promote(segment)
             ):
                 return self._lease_for_copy(block, access)
-            else:
+            elif address:
                 self._streamer.copy(block, first, end, address, owner, writing)
             return None
 
@@ -355,12 +427,20 @@ class BlockStore:
         block.set_blank(True)
         block.damage = block.companions = None
         if block.fate is Fate.FREE:
-            self._packer.remove(block)
+            block.segment.tenant.packer.remove(block)
             self._blocks.remove(block)
-            self._forecast.block_count -= 1
+            block.segment.tenant.forecast.block_count -= 1
         else:
             block.fate = Fate.KEEP
         self._residency.tidy(block.segment)
+
+
+def stall_label() -> contextlib.AbstractContextManager[object]:
+    """Shows a wait in torch's profiler. The service has no torch, and does not import it."""
+    torch = sys.modules.get("torch")
+    if torch and hasattr(torch, "profiler") and torch._C._autograd._profiler_enabled():
+        return torch.profiler.record_function("swapstore::stall")  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
 
 
 def _needs_no_read(block: Block) -> bool:
@@ -368,15 +448,12 @@ def _needs_no_read(block: Block) -> bool:
 
 
 def _disown_after_fork() -> None:
-    for store in _open_stores:
-        store.monitor.closed_because = (
-            "it belongs to the process that this one was forked from. "
-            "Pass ordinary copies of tensors (`.clone()`) to child processes"
-        )
+    for store in [store for store in open_stores if isinstance(store, BlockStore)]:
+        open_stores.discard(store)
+        store.monitor.closed_because = FORKED
         store.arena.abandon()
         for file in store.drives.files:
             file.close()
-    _open_stores.clear()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

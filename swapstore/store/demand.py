@@ -14,7 +14,6 @@ from swapstore.errors import BudgetError, CorruptionError
 from swapstore.sizes import MIB, format_size
 from swapstore.store.blocks import Segment
 from swapstore.store.drives import DiskFullError
-from swapstore.store.forecast import Forecast
 from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
@@ -40,7 +39,6 @@ class Demand:
         residency: Residency,
         updater: Updater,
         scheduler: Scheduler,
-        forecast: Forecast[Segment],
         budget: int,
     ) -> None:
         self.starving = False  # the turn's holder needs everyone else to stand still
@@ -49,7 +47,6 @@ class Demand:
         self._residency = residency
         self._updater = updater
         self._scheduler = scheduler
-        self._forecast = forecast
         self._budget = budget
         self._pins: set[Pins] = set()
         self._turn: int | None = None
@@ -123,7 +120,7 @@ class Demand:
             lead = update.blocks[0].segment
             if keep_first and not (update.job or update.done or lead.job):
                 with contextlib.suppress(DiskFullError):
-                    self._residency.place(lead, self._forecast.horizon)
+                    self._residency.place(lead, lead.tenant.forecast.horizon)
             while not (update.job or update.done or self._updater.can_start(update)):
                 self._monitor.wait()
             if not (update.job or update.done):
@@ -178,7 +175,7 @@ class Demand:
                     residency.compact(segments)
 
     def _try_to_place(self, segment: Segment) -> bool:
-        for horizon in (self._forecast.horizon, -1):
+        for horizon in (segment.tenant.forecast.horizon, -1):
             # A full disk is reported only once waiting and repacking have not helped either.
             with contextlib.suppress(DiskFullError):
                 if self._residency.place(segment, horizon):

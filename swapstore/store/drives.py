@@ -26,12 +26,25 @@ class Drives:
         self._shard_size = shard_size
         self._spaces: list[Ranges[Segment]] = [Ranges() for _ in files]
         self._truncated = [False] * len(files)
+        self._trimmed = [False] * len(files)  # so its free space is no longer reserved
         self._turn = 0
         self._refusal = ""  # why a file last could not grow
 
     @property
     def used_bytes(self) -> int:
         return sum(space.size - space.free_bytes for space in self._spaces)
+
+    def room(self, drive: int) -> tuple[int, int]:
+        """The bytes in use, and those that could still be."""
+        space = self._spaces[drive]
+        reserved = 0 if self._trimmed[drive] else space.free_bytes
+        return space.size - space.free_bytes, self.files[drive].free_bytes() + reserved
+
+    def trim(self) -> None:
+        """Gives the file systems back what is not in use."""
+        for drive, (file, space) in enumerate(zip(self.files, self._spaces, strict=True)):
+            for hole in [piece for piece in space if piece.owner is None]:
+                self._trimmed[drive] |= file.punch(hole.offset, hole.size)
 
     def reserve(self, segment: Segment) -> None:
         """Gives the segment its place on disk, if it has none."""
@@ -68,13 +81,20 @@ class Drives:
                     continue
                 space.extend(growth)
                 if extent := space.take(size, segment):
+                    try:
+                        if self._trimmed[drive]:
+                            file.reserve(extent.offset, size)
+                    except OSError as error:
+                        self._refusal = error.strerror or str(error)
+                        space.free(extent)
+                        break
                     return drive, extent
         raise self.shortage(segment.describe(), segment.size)
 
     def shortage(self, what: str, needed: int, cause: str = "") -> DiskFullError:
         free = ", ".join(
-            f"{format_size(file.free_bytes() + space.free_bytes)} free in {str(file.folder)!r}"
-            for file, space in zip(self.files, self._spaces, strict=True)
+            f"{format_size(self.room(drive)[1])} free in {str(file.folder)!r}"
+            for drive, file in enumerate(self.files)
         )
         return DiskFullError(
             f"Cannot swap out {what}: {cause or self._refusal}. It needs {format_size(needed)}, "

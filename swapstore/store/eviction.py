@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from swapstore.store.blocks import Segment
-from swapstore.store.forecast import NEVER, Forecast
+from swapstore.store.forecast import NEVER
 from swapstore.store.ranges import Range, Ranges
 
 if TYPE_CHECKING:
@@ -23,13 +23,10 @@ _HOLE = float(1 << 50)
 
 
 class Evictor:
-    def __init__(
-        self, pool: Ranges[Segment | Claim], forecast: Forecast[Segment], has_drives: bool
-    ) -> None:
+    def __init__(self, pool: Ranges[Segment | Claim], has_drives: bool) -> None:
         self.residents: dict[Segment, None] = {}
         self.has_drives = has_drives
         self._pool = pool
-        self._forecast = forecast
         self._ranking: list[Segment] = []
         self._uses_left = 0
 
@@ -42,7 +39,8 @@ class Evictor:
         return self._ranking
 
     def _merit(self, segment: Segment) -> float:
-        distance = self._forecast.distance(segment) + 1
+        tenant = segment.tenant
+        distance = tenant.forecast.distance(segment) + tenant.idle + 1
         # Evicting a dirty segment costs two transfers, and a clean one only one.
         return distance / 2 if segment.dirty and distance <= NEVER else distance
 
@@ -60,7 +58,7 @@ class Evictor:
                 return 0
             if disk_full and owner.dirty and owner.places is None:
                 return 0
-            if self._forecast.distance(owner) <= horizon:
+            if owner.tenant.forecast.distance(owner) + owner.tenant.idle <= horizon:
                 return 0
             return self._merit(owner) if owner.filled else 4 * self._merit(owner)
 

@@ -2,9 +2,10 @@
 
 import ctypes
 from array import array
+from collections.abc import Sequence
 
 from swapstore.errors import StorageError
-from swapstore.store.blocks import Access, Block
+from swapstore.store.blocks import Access, Block, Segment
 from swapstore.store.demand import Demand, Pins
 from swapstore.store.monitor import Monitor
 
@@ -57,6 +58,15 @@ class Lease:
         if segment.slab is None and segment.pins == 1:
             # Any other writer who comes before the lease ends takes `summed` back.
             self.sums, segment.summed = segment.sums[:], True
+
+    @property
+    def segments(self) -> Sequence[Segment]:
+        return self._pins.segments if self._pins else ()
+
+    def set_lasting(self, lasting: bool) -> None:
+        """Nobody waits for a lasting lease to end."""
+        if pins := self._pins:
+            pins.lasting = lasting
 
     def __enter__(self) -> list[int]:
         return self.offsets

@@ -5,25 +5,22 @@ steps in only while nobody is, such as during a long operation, to keep the driv
 """
 
 import contextlib
-import signal
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
-from weakref import WeakSet
 
 from swapstore.aio import Pipeline
 from swapstore.errors import StorageError, SwapError
+from swapstore.store.interrupts import Shield
 
 _WAIT_MS = 50  # between chances for Python to handle signals
 _TICK_SECONDS = 0.003
 
-_open_monitors: "WeakSet[Monitor]" = WeakSet()
 
-
-class Monitor:
+class Monitor(Shield):
     def __init__(self, pipeline: Pipeline, advance: Callable[[], None]) -> None:
         self.closed_because: str | None = None
         self.stall_seconds = 0.0
@@ -31,20 +28,18 @@ class Monitor:
         self.stall_label = contextlib.nullcontext
         # Finalizers may run anywhere, even inside the monitor, so they only leave notes here.
         self.chores: deque[tuple[Callable[[Any], None], object]] = deque()
-        self.interrupted = False
         self._pipeline = pipeline
         self._advance = advance
         # Never taken twice. It knows its owner without a gap in which a signal could arrive.
         self._lock = threading.RLock()
-        self.is_mine: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
+        self.is_mine = self._lock._is_owned  # type: ignore[attr-defined,method-assign]
         self._visited = False
         self._waiters = 0
         self._safe_error: BaseException | None = None
         self._busy = threading.Event()
         self._helper = threading.Thread(target=self._help, name="swapstore-helper", daemon=True)
         self._helper.start()
-        _open_monitors.add(self)
-        _swap_interrupt_handler(signal.default_int_handler, _defer_interrupt)
+        self._raise_shield()
 
     def __enter__(self) -> None:
         self.raise_if_closed()
@@ -121,9 +116,7 @@ class Monitor:
             if locked:
                 self._lock.release()
         self._helper.join(timeout=10)
-        _open_monitors.discard(self)
-        if not _open_monitors:
-            _swap_interrupt_handler(_defer_interrupt, signal.default_int_handler)
+        self._lower_shield()
 
     def _catch_up(self) -> None:
         self.raise_if_closed()
@@ -133,11 +126,6 @@ class Monitor:
             chore, argument = chores.popleft()
             chore(argument)
         self._pipeline.reap()
-
-    def _raise_interrupt(self) -> None:
-        if self.interrupted and threading.current_thread() is threading.main_thread():
-            self.interrupted = False
-            raise KeyboardInterrupt
 
     def _help(self) -> None:
         with contextlib.suppress(StorageError):
@@ -151,18 +139,3 @@ class Monitor:
                     self._advance()
                     if not self._pipeline.running:
                         self._busy.clear()
-
-
-def _defer_interrupt(number: int, frame: FrameType | None) -> None:
-    """Ctrl-C as usual, but held back for the microseconds in which the books do not balance."""
-    for monitor in _open_monitors:
-        if monitor.is_mine() and not monitor.interrupted:
-            monitor.interrupted = True
-            return
-    raise KeyboardInterrupt
-
-
-def _swap_interrupt_handler(old: Any, new: Any) -> None:
-    on_main = threading.current_thread() is threading.main_thread()
-    if on_main and signal.getsignal(signal.SIGINT) is old:
-        signal.signal(signal.SIGINT, new)

@@ -16,7 +16,6 @@ from swapstore.errors import StorageError
 from swapstore.store.blocks import Segment
 from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.eviction import Evictor
-from swapstore.store.forecast import Forecast
 from swapstore.store.ranges import Range, Ranges
 
 
@@ -35,13 +34,12 @@ class Residency:
         capacity: int,
         pipeline: Pipeline,
         drives: Drives,
-        forecast: Forecast[Segment],
         padding: int,
     ) -> None:
         self._padding = padding
         self.address = address
         self.pool: Ranges[Segment | Claim] = Ranges(capacity)
-        self.evictor = Evictor(self.pool, forecast, bool(drives.files))
+        self.evictor = Evictor(self.pool, bool(drives.files))
         self.under_pressure = False  # something has had to leave, so what is dirty will be written
         self.arrivals: list[Segment] = []  # claims just granted, for the scheduler to follow up
         self._pipeline = pipeline

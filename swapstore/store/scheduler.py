@@ -1,11 +1,12 @@
 """Work done ahead of need: pending updates, hinted segments, and those the forecast expects."""
 
-from collections import OrderedDict
+from collections import deque
 
 from swapstore.errors import StorageError
 from swapstore.store.blocks import Segment
-from swapstore.store.forecast import NEVER, Forecast, Need
+from swapstore.store.forecast import NEVER, Need
 from swapstore.store.residency import Residency
+from swapstore.store.tenants import Tenant
 from swapstore.store.updates import Update, Updater
 
 
@@ -14,7 +15,6 @@ class Scheduler:
         self,
         residency: Residency,
         updater: Updater,
-        forecast: Forecast[Segment],
         window: int,
         update_window: int,
     ) -> None:
@@ -23,15 +23,15 @@ class Scheduler:
         self._update_window = update_window
         self._residency = residency
         self._updater = updater
-        self._forecast = forecast
-        self._hints: OrderedDict[Segment, None] = OrderedDict()
+        self.tenants: deque[Tenant] = deque()  # they take turns at going first
 
     def hint(self, segment: Segment) -> None:
-        waiting = segment.hinted_use is not None and segment in self._hints
+        hints = segment.tenant.hints
+        waiting = segment.hinted_use is not None and segment in hints
         if not waiting and segment.size <= self._residency.pool.size:
-            segment.hinted_use = self._forecast.now + len(self._hints)
-            self._hints[segment] = None
-            self._hints.move_to_end(segment)
+            segment.hinted_use = segment.tenant.forecast.now + len(hints)
+            hints[segment] = None
+            hints.move_to_end(segment)
 
     def advance(self) -> None:
         """Starts whatever can start now."""
@@ -39,10 +39,11 @@ class Scheduler:
         try:
             while arrivals:
                 self._fill(arrivals.pop(0))
-            if not self.paused:
-                self._fetch_hinted()
-                self._fetch_expected()
-                self._start_updates()
+            self.tenants.rotate()
+            for tenant in () if self.paused else self.tenants:
+                self._fetch_hinted(tenant)
+                self._fetch_expected(tenant)
+                self._start_updates(tenant)
         except StorageError:
             self.paused = True
 
@@ -64,27 +65,27 @@ class Scheduler:
         ):
             self._residency.fill(segment)
 
-    def _fetch_hinted(self) -> None:
-        hints = self._hints
+    def _fetch_hinted(self, tenant: Tenant) -> None:
+        hints = tenant.hints
         while hints:
             segment = next(iter(hints))
-            distance = self._forecast.distance(segment)
+            distance = tenant.forecast.distance(segment)
             wanted = segment.hinted_use is not None and segment.live_blocks and distance < NEVER
             # Hints from separate calls have the same distance, and must not evict each other.
             if wanted and not self._fetch(segment, distance + len(hints)):
                 return
             del hints[segment]
 
-    def _fetch_expected(self) -> None:
-        forecast = self._forecast
-        while expected := forecast.upcoming(self.window):
+    def _fetch_expected(self, tenant: Tenant) -> None:
+        forecast = tenant.forecast
+        window = min(self.window, self._residency.pool.size // (2 * len(self.tenants)))
+        while expected := forecast.upcoming(window):
             if not self._fetch(*expected) and expected[0].size <= self._residency.pool.size // 2:
                 return
             forecast.pass_upcoming()
 
-    def _start_updates(self) -> None:
-        updater = self._updater
-        queue = updater.queue
+    def _start_updates(self, tenant: Tenant) -> None:
+        updater, queue = self._updater, tenant.updates
         while queue and updater.running_bytes < self._update_window:
             update = queue[0]
             if not (update.job or update.done):
@@ -95,8 +96,8 @@ class Scheduler:
 
     def _prepare(self, update: Update) -> bool:
         """Says whether the update's time has come, and if so fetches what it needs."""
-        forecast, updater = self._forecast, self._updater
         lead = update.blocks[0].segment
+        forecast, updater = lead.tenant.forecast, self._updater
         if not (lead.region or lead.arriving or update.impatient):
             # Running it early would send the result to disk, only to be read again.
             too_early = forecast.horizon <= forecast.distance(lead) < NEVER

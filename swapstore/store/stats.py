@@ -8,6 +8,16 @@ class DriveStats:
     path: str
     read_bytes: int
     written_bytes: int
+    disk_bytes: int  # swap space in use
+    free_bytes: int  # that it could still take
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """How many requests took up to 64 microseconds, up to twice that, and so on; or longer."""
+
+    counts: tuple[int, ...]
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -29,3 +39,8 @@ class Stats:
     io_errors: int
     checksum_errors: int
     drives: tuple[DriveStats, ...]
+    requests_in_flight: int
+    read_latencies: Latencies
+    write_latencies: Latencies
+    skipped_steps: int  # of optimizers, whose gradients were not finite
+    clients: int  # of the service

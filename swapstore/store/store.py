@@ -1,32 +1,35 @@
-"""`Store`: tensors and arrays by key, over a `BlockStore`."""
+"""`Store`: tensors and arrays by key, over a `BlockStore` or the service's client.
 
-import contextlib
+torch is imported only as it is needed, since the service uses this package without it.
+"""
+
 import os
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
 from swapstore.errors import ConfigError
 from swapstore.sizes import format_size
 from swapstore.store.blockstore import BlockStore
 from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, cores_per_rank, local_ranks
+from swapstore.store.protocol import Blocks
 from swapstore.store.stats import Stats
 
-Folder = str | os.PathLike[str]
+if TYPE_CHECKING:
+    import torch
 
-_MAX_WORKERS = 16  # the update is bound by memory bandwidth well before this
+Folder = str | os.PathLike[str]
 
 
 class _Entry:
     """A stored value. Its block lives as long as it does, so a `get` outlasts a `delete`."""
 
     def __init__(
-        self, blocks: BlockStore, key: Hashable, shape: Sequence[int], dtype: Any, nbytes: int
+        self, blocks: Blocks, key: Hashable, shape: Sequence[int], dtype: Any, nbytes: int
     ) -> None:
         self.shape = tuple(shape)
         self.dtype = dtype
@@ -57,17 +60,27 @@ class Store:
         request_size: int | str | None = None,
         queue_depth: int = DEFAULT_QUEUE_DEPTH,
     ) -> None:
+        import torch
+
         # torchrun limits torch to one thread a rank, which says nothing about the node's cores.
         threads = cores_per_rank() if local_ranks() > 1 else torch.get_num_threads()
-        workers = min(threads, _MAX_WORKERS)
-        self._blocks = BlockStore(
-            _folders(nvme_path), host_memory, workers, io_backend, request_size, queue_depth
+        folders = _folders(nvme_path)
+        self._start(
+            BlockStore(folders, host_memory, threads, io_backend, request_size, queue_depth)
         )
-        self._blocks.monitor.stall_label = _stall_label
+
+    @classmethod
+    def _over(cls, blocks: Blocks) -> Self:
+        store = cls.__new__(cls)
+        store._start(blocks)
+        return store
+
+    def _start(self, blocks: Blocks) -> None:
+        self._blocks = blocks
         self._entries: dict[Hashable, _Entry] = {}
         self._close = weakref.finalize(self, self._blocks.close)
 
-    def put(self, key: Hashable, tensor: torch.Tensor | npt.NDArray[Any]) -> None:
+    def put(self, key: Hashable, tensor: "torch.Tensor | npt.NDArray[Any]") -> None:
         """Copies a tensor or an array in. If that fails, the key keeps its old value."""
         hash(key)
         source, address = _contiguous(key, tensor)
@@ -81,6 +94,8 @@ class Store:
 
     def get(self, key: Hashable) -> Any:
         """Returns a contiguous copy on the CPU: a tensor for a tensor, an array for an array."""
+        import torch
+
         entry = self._entry(key)
         value: Any
         if isinstance(entry.dtype, torch.dtype):
@@ -99,13 +114,13 @@ class Store:
 
     def delete(self, key: Hashable) -> None:
         entry = self._entries.pop(key, None)
-        self._blocks.monitor.raise_if_closed()
+        self._blocks.raise_if_closed()
         if entry is None:
             raise KeyError(key)
 
     def __contains__(self, key: Hashable) -> bool:
         found = key in self._entries
-        self._blocks.monitor.raise_if_closed()
+        self._blocks.raise_if_closed()
         return found
 
     def flush(self) -> None:
@@ -121,7 +136,7 @@ class Store:
         self._entries.clear()
 
     def __enter__(self) -> Self:
-        self._blocks.monitor.raise_if_closed()
+        self._blocks.raise_if_closed()
         return self
 
     def __exit__(
@@ -130,8 +145,8 @@ class Store:
         self.close()
 
     def __repr__(self) -> str:
-        folders = [str(file.folder) for file in self._blocks.drives.files]
-        return f"Store({folders or None}, host_memory={format_size(self._blocks.budget)!r})"
+        blocks = self._blocks
+        return f"Store({blocks.folders or None}, host_memory={format_size(blocks.budget)!r})"
 
     def __reduce__(self) -> Any:
         raise TypeError("A Store belongs to one process, and cannot be pickled or copied.")
@@ -139,13 +154,13 @@ class Store:
     def _entry(self, key: Hashable) -> _Entry:
         # In this order, a key that `close` has just removed is not reported as missing.
         entry = self._entries.get(key)
-        self._blocks.monitor.raise_if_closed()
+        self._blocks.raise_if_closed()
         if entry is None:
             raise KeyError(key)
         return entry
 
 
-def blocks_of(store: Store) -> BlockStore:
+def blocks_of(store: Store) -> Blocks:
     """The block interface, for swapstore's own packages."""
     if not isinstance(store, Store):
         raise ConfigError(f"Expected a swapstore.Store, not {type(store).__name__}.")
@@ -165,6 +180,8 @@ def _folders(nvme_path: object) -> list[Folder]:
 
 def _contiguous(key: Hashable, value: object) -> tuple[Any, int]:
     """The value in row-major order on the CPU, and its address."""
+    import torch
+
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.ma.MaskedArray):
         if value.dtype.hasobject:
             raise TypeError(f"Cannot store {key!r}: dtype {value.dtype} holds Python objects.")
@@ -181,9 +198,3 @@ def _contiguous(key: Hashable, value: object) -> tuple[Any, int]:
     if tensor.nbytes and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
         raise TypeError(f"Cannot store {key!r}: the tensor's storage has no memory.")
     return tensor, tensor.data_ptr()
-
-
-def _stall_label() -> contextlib.AbstractContextManager[object]:
-    if torch._C._autograd._profiler_enabled():
-        return torch.profiler.record_function("swapstore::stall")
-    return contextlib.nullcontext()

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from swapstore.aio import READ, SUM, WRITE, Failure, Job, Kernel, Operand, Pipeline
 from swapstore.errors import StorageError
@@ -24,7 +24,7 @@ from swapstore.store.residency import Residency
 class Update:
     """`count` elements of each block. The first block is the one that will be wanted next."""
 
-    blocks: list[Block]
+    blocks: list[Any]  # the store's own kind
     written: list[bool]
     count: int
     kernel: Kernel
@@ -61,7 +61,6 @@ class Updater:
         spare_room: int,
         seal_fate: Callable[[Block], None],
     ) -> None:
-        self.queue: deque[Update] = deque()  # may still hold some that were started out of turn
         self.unfinished: dict[Update, None] = {}
         self.running_bytes = 0
         self._residency = residency
@@ -111,7 +110,7 @@ class Updater:
             companions = list(itertools.chain.from_iterable(slabs))
         lead.companions = companions
         self.unfinished[update] = None
-        self.queue.append(update)
+        lead.segment.tenant.updates.append(update)
 
     def must_be_resident(self, update: Update) -> list[Segment]:
         segments = dict.fromkeys(block.segment for block in _sample(update))

@@ -44,7 +44,7 @@ PLAIN = """
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.not_on("twin", "mock", "cuda", reason="it runs in a process of its own")
+@pytest.mark.not_on("twin", "service", "mock", "cuda", reason="it runs in a process of its own")
 def test_it_trains_without_its_weight_or_gradient_ever_being_in_ram(tmp_path):
     assert growth_mib(tmp_path, SETUP, PAGED) < 256 + 150
     growth_mib(tmp_path, SETUP, PLAIN)

@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 import transformers as hf
+from daemons import engine_of
 from memory import growth_mib
 from oracle import assert_same_weights, assert_went_to_disk
 from scenarios import both_ways, dense, stack, training
@@ -14,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import swapstore
 from swapstore.paging import is_paged
-from swapstore.store import blocks_of
 
 
 def network():
@@ -175,7 +175,7 @@ def test_autocast_and_grad_scaler(open_store, dtype, kind):
     both_ways(open_store, network, scenario)
 
 
-@pytest.mark.not_on("twin", "mock", "cuda", reason="it runs in a process of its own")
+@pytest.mark.not_on("twin", "service", "mock", "cuda", reason="it runs in a process of its own")
 def test_autocast_keeps_no_copy_of_the_model(tmp_path):
     growth = growth_mib(
         tmp_path,
@@ -229,7 +229,7 @@ def test_bookkeeping_stays_bounded(open_store):
     later_objects, later_disk = work(70)
     assert later_objects - objects < 500
     assert later_disk <= 1.2 * disk
-    forecast = blocks_of(store)._forecast
+    forecast = engine_of(store)._scheduler.tenants[0].forecast
     assert len(forecast._segments) < forecast.now
     assert_went_to_disk(store)
 

@@ -159,7 +159,7 @@ def test_a_foreach_operator_whose_first_argument_is_no_list(open_store):
     both_ways(open_store, small_model, lambda m: torch._foreach_pow(2.0, list(m.parameters())))
 
 
-@pytest.mark.not_on("twin", "mock", "cuda", reason="it runs in a process of its own")
+@pytest.mark.not_on("twin", "service", "mock", "cuda", reason="it runs in a process of its own")
 def test_foreach_optimizers_stay_inside_the_budget(tmp_path):
     setup = """
         store = swapstore.Store(folder, "32MiB")

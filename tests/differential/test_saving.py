@@ -71,7 +71,7 @@ def test_torch_save_writes_ordinary_tensors_and_keeps_ties(open_store):
     compare(open_store(), scenario, tied)
 
 
-@pytest.mark.not_on("twin", "mock", "cuda", reason="it runs in a process of its own")
+@pytest.mark.not_on("twin", "service", "mock", "cuda", reason="it runs in a process of its own")
 def test_a_saved_file_loads_without_swapstore(open_store, tmp_path):
     torch.save(swapstore.offload(tied(), open_store()).state_dict(), tmp_path / "paged.pt")
     torch.save(tied().state_dict(), tmp_path / "plain.pt")
@@ -192,7 +192,7 @@ def test_torchscript_files_are_refused_until_the_model_is_materialized(
     assert_same(torch.jit.load(path)(batch(0)), mlp(depth=1)(batch(0)))
 
 
-@pytest.mark.not_on("twin", "mock", "cuda", reason="it runs in a process of its own")
+@pytest.mark.not_on("twin", "service", "mock", "cuda", reason="it runs in a process of its own")
 def test_copying_casting_and_saving_never_hold_the_model_in_ram(tmp_path):
     setup = """
         import transformers

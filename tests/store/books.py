@@ -56,7 +56,7 @@ def check_books(store):
             assert segment.filled or segment.job or segment.places or not any(segment.sums)
             if segment.slab is not None:
                 check_tiling(segment.slab)
-        assert store._forecast.block_count == len(store._blocks)
+        assert sum(t.forecast.block_count for t in store._scheduler.tenants) == len(store._blocks)
 
 
 def check_empty(store):

@@ -10,9 +10,7 @@ from swapstore.aio import Kernel
 from swapstore.store import Update
 
 KIB, MIB = 1 << 10, 1 << 20
-
-# Of the weight, the gradient, both moments and any master.
-WIDTHS = {kernels.FP32: (4, 4, 4, 4), kernels.BF16: (2, 2, 4, 4, 2), kernels.FP16: (2, 2, 4, 4, 4)}
+WIDTHS = kernels.WIDTHS
 
 
 def noise(size, seed=0):

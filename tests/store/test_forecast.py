@@ -14,7 +14,7 @@ class Script:
 
     def block(self, name):
         if name not in self.blocks:
-            self.blocks[name] = Block(Segment(100, 100, array("I"), None, name), 100, name)
+            self.blocks[name] = Block(Segment(100, 100, array("I"), None, None, name), 100, name)
         return self.blocks[name]
 
     def play(self, accesses):

@@ -8,12 +8,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from daemons import engine_of
 from oracle import assert_went_to_disk
 from store.books import check_books, check_empty
 from store.raw import KIB, MIB, adam, filled, noise, read, same, view
 
 from swapstore import StorageError
-from swapstore.store import Access, blocks_of
+from swapstore.store import Access, BlockStore, blocks_of
+
+pytestmark = pytest.mark.usefixtures("either_store")
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +63,7 @@ def test_threads_keep_their_own_values(open_store, backend, budget):
 
     in_threads(6, work, store)
     assert_went_to_disk(store)
-    check_empty(blocks_of(store))
+    check_empty(engine_of(store))
 
 
 def test_a_shared_key_always_has_one_whole_value(open_store):
@@ -76,7 +79,7 @@ def test_a_shared_key_always_has_one_whole_value(open_store):
             assert same(seen, values[len(seen)])
 
     in_threads(4, work, store)
-    check_books(blocks_of(store))
+    check_books(engine_of(store))
 
 
 def test_leases_that_each_need_most_of_the_pool_take_turns_with_updates(open_store, backend):
@@ -100,7 +103,7 @@ def test_leases_that_each_need_most_of_the_pool_take_turns_with_updates(open_sto
 
     in_threads(6, work, store)
     assert_went_to_disk(store)
-    check_empty(blocks)
+    check_empty(engine_of(store))
 
 
 @pytest.mark.parametrize("steps", [1, 10, 40])
@@ -121,7 +124,9 @@ def test_closing_stops_working_threads_with_an_error(open_store, backend, steps)
                 progress.release()
 
     in_threads(5, work, store)
-    assert not blocks_of(store).monitor._helper.is_alive()
+    assert blocks_of(store).is_closed
+    if isinstance(blocks_of(store), BlockStore):
+        assert not blocks_of(store).monitor._helper.is_alive()
 
 
 @pytest.fixture
@@ -133,6 +138,7 @@ def default_ctrl_c():
 
 
 @pytest.mark.usefixtures("default_ctrl_c")
+@pytest.mark.not_on("service", reason="it looks inside the embedded store")
 def test_ctrl_c_while_waiting_for_the_disk_leaves_the_store_usable(open_store, disk):
     store = open_store()
     store.put("x", noise(2 * MIB))
@@ -146,6 +152,7 @@ def test_ctrl_c_while_waiting_for_the_disk_leaves_the_store_usable(open_store, d
 
 
 @pytest.mark.usefixtures("default_ctrl_c")
+@pytest.mark.not_on("service", reason="it looks inside the embedded store")
 def test_ctrl_c_at_any_step_leaves_the_store_usable(open_store):
     """Sends the signal after each native call in turn, which is where Python delivers it."""
     store = open_store("128KiB")
@@ -172,4 +179,4 @@ def test_ctrl_c_at_any_step_leaves_the_store_usable(open_store):
         assert not blocks_of(store).monitor.is_mine()
         assert all(same(store.get(key), value) for key, value in enumerate(values))
     assert interrupted == 120
-    check_books(blocks_of(store))
+    check_books(engine_of(store))

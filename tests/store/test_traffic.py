@@ -4,10 +4,13 @@ import re
 from pathlib import Path
 
 import pytest
+from daemons import engine_of
 from oracle import settled
 from store.raw import KIB, MIB, evict_everything, noise, same
 
 from swapstore.store import blocks_of
+
+pytestmark = pytest.mark.usefixtures("either_store")
 
 SIZE = 256 * KIB
 
@@ -50,7 +53,7 @@ def test_overwriting_reads_nothing_and_reuses_swap_space(open_store):
     for _ in range(3):
         put_all(store, 32)
     assert settled(store).read_bytes == 0
-    assert blocks_of(store).drives.files[0].size <= 36 * SIZE
+    assert engine_of(store).drives.files[0].size <= 36 * SIZE
 
 
 def test_every_drive_gets_its_share(tmp_path, open_store, backend):
@@ -119,6 +122,7 @@ def test_prefetching_more_than_fits_reads_each_value_once(open_store):
     assert stats.prefetch_hits >= 20
 
 
+@pytest.mark.not_on("service", reason="it looks inside the embedded store")
 def test_a_value_prefetched_in_vain_can_be_prefetched_again(open_store):
     store = open_store("1MiB")
     put_all(store, 8)
@@ -128,7 +132,7 @@ def test_a_value_prefetched_in_vain_can_be_prefetched_again(open_store):
         store.prefetch([0])
         settled(store)
         assert segment.filled
-        evict_everything(blocks_of(store))
+        evict_everything(engine_of(store))
 
 
 def test_a_cyclic_scan_keeps_part_of_itself_in_the_pool(open_store):

@@ -6,12 +6,15 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from daemons import engine_of
 from oracle import assert_went_to_disk
 from store.books import check_empty
 from store.raw import KIB, MIB, evict_everything, noise, same
 
 from swapstore import BudgetError, StorageError
 from swapstore.store import blocks_of
+
+pytestmark = pytest.mark.usefixtures("either_store")
 
 TORCH_DTYPES = (
     "bool uint8 int8 int16 uint16 int32 int64 float16 bfloat16 float32 float64 "
@@ -24,7 +27,7 @@ NUMPY_DTYPES = [
 
 
 def push_out(store):
-    evict_everything(blocks_of(store))
+    evict_everything(engine_of(store))
     assert store.stats().resident_bytes == 0
 
 
@@ -130,7 +133,7 @@ def test_overwrite_delete_and_missing_keys(open_store):
     for call in (store.get, store.delete, lambda key: store.prefetch([key])):
         with pytest.raises(KeyError, match="layer"):
             call(("layer", 1))
-    check_empty(blocks_of(store))
+    check_empty(engine_of(store))
 
 
 def test_bad_values_are_refused_and_change_nothing(open_store):
@@ -185,6 +188,7 @@ def test_a_fragmented_ram_only_store_repacks(open_store):
     assert all(same(store.get(key), noise(64 * KIB, key)) for key in range(1, 16, 2))
 
 
+@pytest.mark.not_on("service", reason="it looks inside the embedded store")
 def test_replaced_values_leave_no_records_behind(open_store):
     store = open_store()
 

@@ -85,8 +85,9 @@ def _report(keys: Sorted, config: Config) -> None:
         logger.warning("Ignoring unknown config keys: %s", _unknown(keys))
     if keys.ignored:
         logger.warning("Ignoring %s: swapstore has no such reports.", ", ".join(keys.ignored))
-    for name in ("offload_param", "offload_optimizer"):
-        section = getattr(config.zero_optimization, name)
+    if config.swapstore.server and (config.nvme_paths or config.swapstore.host_memory):
+        logger.warning("With swapstore.server, the service's own drives and host_memory apply.")
+    for name, section in config.zero_optimization.offloads().items():
         if unused := [path for path in section.nvme_path if path not in config.nvme_paths]:
             logger.warning(
                 'zero_optimization.%s.nvme_path (%s) is not used, because its device is "%s". '

@@ -56,17 +56,14 @@ class Offload(Section):
     device: Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(_lowered)] = "none"
     nvme_path: Annotated[tuple[str, ...], BeforeValidator(_as_folders)] = ()
 
-    @model_validator(mode="after")
-    def _nvme_needs_a_path(self) -> Self:
-        if self.device == "nvme" and not self.nvme_path:
-            raise ValueError('device is "nvme", so nvme_path must name a folder')
-        return self
-
 
 class Zero(Section):
     stage: Annotated[int, Field(ge=0, le=3)] = 0
     offload_param: Offload = Offload()
     offload_optimizer: Offload = Offload()
+
+    def offloads(self) -> dict[str, Offload]:
+        return {"offload_param": self.offload_param, "offload_optimizer": self.offload_optimizer}
 
 
 class Optimizer(Section):
@@ -118,6 +115,8 @@ class Aio(Section):
 class Swapstore(Section):
     host_memory: Size | None = None
     device_memory: Size | None = None
+    server: Annotated[str, BeforeValidator(_as_path)] | None = None
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
 
 
 class Batches(NamedTuple):
@@ -152,6 +151,11 @@ class Config(Section):
     def _check(self) -> Self:
         if self.fp16.enabled and self.bf16.enabled:
             raise ValueError("fp16.enabled and bf16.enabled cannot both be true")
+        for name, offload in self.zero_optimization.offloads().items():
+            if offload.device == "nvme" and not (offload.nvme_path or self.swapstore.server):
+                raise ValueError(
+                    f'zero_optimization.{name}.device is "nvme", so nvme_path must name a folder'
+                )
         types = self.data_types
         if types.param_dtype not in (None, self.precision) and not self.precision_is_auto:
             raise ValueError(
@@ -173,7 +177,7 @@ class Config(Section):
 
     @property
     def nvme_paths(self) -> list[str]:
-        sections = self.zero_optimization.offload_param, self.zero_optimization.offload_optimizer
+        sections = self.zero_optimization.offloads().values()
         return list(dict.fromkeys(p for s in sections if s.device == "nvme" for p in s.nvme_path))
 
     def auto_in(self, section: str) -> set[str]:

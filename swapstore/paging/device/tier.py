@@ -28,7 +28,7 @@ from swapstore.paging.device.backend import Backend, Event
 from swapstore.paging.device.porters import Porters, Trip
 from swapstore.paging.device.sums import LateSums
 from swapstore.sizes import GIB, format_size
-from swapstore.store import Access, BlockStore
+from swapstore.store import Access, Blocks
 from swapstore.store.forecast import Forecast, Need, Tracked
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Slot(Tracked):
 
 class Tier:
     def __init__(
-        self, blocks: BlockStore, backend: Backend, budget: int | None, register_pool: bool
+        self, blocks: Blocks, backend: Backend, budget: int | None, register_pool: bool
     ) -> None:
         _, free, total = backend.memory()
         self.device = backend.device
@@ -99,7 +99,7 @@ class Tier:
         self, accesses: dict[Backing, Access], lasting: bool = False
     ) -> Iterator[dict[Backing, Tensor]]:
         """The backings' bytes on the card, ready for kernels on the current stream."""
-        self._blocks.monitor.raise_if_closed()
+        self._blocks.raise_if_closed()
         pinned: list[Slot] = []
         unwritten: list[Slot] = []
         changing: list[Slot] = []
@@ -145,7 +145,7 @@ class Tier:
 
     def settle(self, backing: Backing) -> None:
         """Returns once the block is up to date. If it raises, the card still has the bytes."""
-        self._blocks.monitor.raise_if_closed()
+        self._blocks.raise_if_closed()
         with self._lock:
             slot = backing.slot
             self._land(slot)  # one that failed unseen gets a second chance
@@ -155,7 +155,7 @@ class Tier:
                     raise _afresh(error)
 
     def evict(self, backing: Backing, keep_changes: bool = True) -> None:
-        self._blocks.monitor.raise_if_closed()
+        self._blocks.raise_if_closed()
         with self._lock:
             if backing.slot.memory is not None:
                 if keep_changes:
@@ -285,7 +285,7 @@ class Tier:
 
     def _stall(self, flag: threading.Event) -> None:
         started = time.perf_counter()
-        with self._blocks.monitor.stall_label():
+        with self._blocks.stall_label():
             flag.wait()
         self.stall_seconds += time.perf_counter() - started
 

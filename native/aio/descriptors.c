@@ -3,7 +3,9 @@
 #endif
 #include "pipeline.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -18,4 +20,26 @@ uint32_t sw_direct_alignment(int fd) {
         return 0;
     return status[MEMORY_ALIGN] > status[OFFSET_ALIGN] ? status[MEMORY_ALIGN]
                                                        : status[OFFSET_ALIGN];
+}
+
+int sw_punch(int fd, uint64_t offset, uint64_t count) {
+    int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    return fallocate(fd, mode, (off_t)offset, (off_t)count) ? -errno : 0;
+}
+
+struct vigil {
+    int fd, timeout_ms;
+};
+
+static void await_input(void *argument) {
+    const struct vigil *vigil = argument;
+    poll(&(struct pollfd){.fd = vigil->fd, .events = POLLIN}, 1, vigil->timeout_ms);
+}
+
+void sw_await_input(int fd, uint32_t timeout_ms, uintptr_t parallel) {
+    struct vigil vigil = {fd, (int)timeout_ms};
+    if (parallel)
+        ((sw_gomp_parallel)parallel)(await_input, &vigil, 0, 0);
+    else
+        await_input(&vigil);
 }

@@ -1,0 +1,173 @@
+"""The protocol. A message is its length in four bytes, and then typed MessagePack.
+
+A client opens a *control* connection, which carries only heartbeats and ends the session when it
+closes, and a *lane* for each thread that is using the store. A lane carries batches, one at a time:
+*notes*, which need no answer, and at most one *request*. Batches are numbered across a client's
+lanes, and their notes take effect in that order. The client numbers its own blocks and leases.
+"""
+
+import struct
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from swapstore.aio import MAX_OPERANDS, Geometry
+from swapstore.kernels import AdamSettings
+from swapstore.store import Access, Stats
+
+VERSION = 1
+MAX_BYTES = 16 << 20
+MAX_HELLO_BYTES = 1024
+MAX_TEXT = 300
+MAX_LANES = 64
+BEAT_SECONDS = 0.25
+LENGTH = struct.Struct("<I")
+
+Number = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+
+
+class Hello(msgspec.Struct):
+    """The same in every version, as is `Failure`."""
+
+    version: int
+    session: Text | None = None  # the one that this lane joins
+
+
+class Message(msgspec.Struct, array_like=True, tag=True, forbid_unknown_fields=True):
+    pass
+
+
+class Failure(Message):
+    kind: str
+    message: str
+
+
+class Welcome(Message):
+    """On a control connection it comes with the pool's file, and on a lane with its buffer's."""
+
+    session: str
+    geometry: Geometry
+    budget: int
+    pool_bytes: int
+    capacity: int  # the most that a client can lease at once
+    small_limit: int  # a block up to this size may share a shard with others
+    buffer_bytes: int
+    folders: list[bytes]
+    io_method: str
+
+
+class Allocate(Message):
+    block: Number
+    nbytes: Number
+    name: Text
+    group: Text
+
+
+class Rename(Message):
+    block: Number
+    name: Text
+
+
+class Clear(Message):
+    block: Number
+
+
+class Free(Message):
+    block: Number
+
+
+class Prefetch(Message):
+    blocks: list[Number]
+
+
+class Release(Message):
+    lease: Number
+    failed: bool
+    sums: bytes = b""
+
+
+class SkippedStep(Message):
+    pass
+
+
+class Lease(Message):
+    lease: Number
+    accesses: list[tuple[Number, Access]]
+    lasting: bool
+
+
+class Copy(Message):
+    """Asks for a lease to copy through. Without one, the bytes go by way of `Stream`."""
+
+    lease: Number
+    block: Number
+    first: Number
+    end: Number
+    writing: bool
+    cache: bool
+
+
+class Stream(Message):
+    """Copies between a block and the lane's buffer."""
+
+    block: Number
+    first: Number
+    end: Number
+    writing: bool
+
+
+class Adam(msgspec.Struct, array_like=True):
+    blocks: Annotated[list[Number], Meta(max_length=MAX_OPERANDS)]
+    count: Number
+    settings: Number  # an index into the request's
+
+
+class Update(Message):
+    key: Number
+    settings: list[AdamSettings]
+    updates: list[Adam]
+
+
+class Spoil(Message):
+    block: Number
+    cause: Text
+
+
+class Finish(Message):
+    flush: bool
+
+
+class Count(Message):
+    pass
+
+
+class Done(Message):
+    offsets: list[int] | None = None  # of a lease's blocks
+    wants_sums: bool = False
+    stats: Stats | None = None
+
+
+Note = Allocate | Rename | Clear | Free | Prefetch | Release | SkippedStep
+Request = Lease | Copy | Stream | Update | Spoil | Finish | Count
+
+
+class Batch(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    number: Number
+    notes: list[Note]
+    request: Request | None
+
+
+hellos = msgspec.msgpack.Decoder(Hello)
+batches = msgspec.msgpack.Decoder(Batch)
+replies = msgspec.msgpack.Decoder(Done | Welcome | Failure)
+
+
+def framed(message: object) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return LENGTH.pack(len(body)) + body
+
+
+def as_text(text: str) -> str:
+    return text[:MAX_TEXT].encode(errors="replace").decode()

@@ -1,0 +1,222 @@
+"""The daemon: it accepts connections, and gives each a thread."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import secrets
+import select
+import socket
+import threading
+import time
+
+import msgspec
+
+from swapstore import errors
+from swapstore.errors import StorageError, SwapError
+from swapstore.log import logger
+from swapstore.service import messages as m
+from swapstore.service.session import Limits, Session
+from swapstore.service.sockets import Channel, ProtocolError
+from swapstore.sizes import KIB, MIB
+from swapstore.store import BlockStore
+from swapstore.store.arena import memory_file
+from swapstore.store.blocks import small_limit
+
+DEFAULT_MAX_CLIENTS = 64
+# A client leases at most this part of the pool. Wherever that lies, another's still fits beside it.
+SHARES = 3
+_MAX_GREETINGS = 128  # connections that have not said who they are
+_HELLO_SECONDS = 5
+_STALLED_SECONDS = 3
+
+
+class _Client:
+    def __init__(self, session: Session, control: Channel, pid: int) -> None:
+        self.session = session
+        self.control = control
+        self.pid = pid
+        self.lanes: dict[Channel, threading.Thread] = {}
+        self.leaving = False
+
+
+class Server:
+    def __init__(
+        self,
+        store: BlockStore,
+        max_clients: int = DEFAULT_MAX_CLIENTS,
+        client_limit: int | None = None,
+        shares: int = SHARES,
+    ) -> None:
+        """By default a client may store as much as the drives' file systems hold."""
+        self._store = store
+        self._max_clients = max_clients
+        drives = sum((s := os.statvfs(folder)).f_blocks * s.f_frsize for folder in store.folders)
+        alignment = store.geometry.alignment
+        leased = max(store.capacity // shares // alignment * alignment, alignment)
+        self._limits = Limits(leased, client_limit or drives + store.budget)
+        self._buffer_bytes = max(64 * KIB, min(4 * MIB, store.budget // 16 // MIB * MIB))
+        self._lock = threading.Lock()
+        self._clients: dict[str, _Client] = {}
+        self._connections: dict[Channel, threading.Thread] = {}
+        self._greetings = threading.Semaphore(_MAX_GREETINGS)
+        self._stopping = False
+
+    def run(self, listener: socket.socket) -> None:
+        """Until `stop` is called. It closes the store."""
+        try:
+            while not self._stopping:
+                with self._store.monitor:  # which frees what clients have let go of, or raises
+                    pass
+                if select.select([listener], [], [], m.BEAT_SECONDS)[0]:
+                    self._accept(listener)
+        finally:
+            self._stopping = True
+            for channel in list(self._connections):
+                channel.hang_up()
+            self._store.close()
+            for thread in list(self._connections.values()):
+                thread.join()
+
+    def stop(self) -> None:
+        """Safe in a signal handler."""
+        self._stopping = True
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            channel = Channel(listener.accept()[0])
+        except OSError as error:
+            logger.warning("Cannot accept a connection: %s", error)
+            time.sleep(m.BEAT_SECONDS)
+            return
+        if not self._greetings.acquire(blocking=False):
+            channel.socket.close()
+            return
+        thread = threading.Thread(target=self._serve, args=(channel,), name="swapstore-client")
+        self._connections[channel] = thread
+        thread.start()
+
+    def _serve(self, channel: Channel) -> None:
+        pid = 0
+        try:
+            try:
+                pid, uid = channel.peer()
+                channel.socket.settimeout(_HELLO_SECONDS)
+                hello = m.hellos.decode(channel.receive(m.MAX_HELLO_BYTES))
+            finally:
+                self._greetings.release()
+            if uid != os.geteuid():
+                raise StorageError(f"it serves only user {os.geteuid()}, and this is user {uid}")
+            if hello.version != m.VERSION:
+                raise StorageError(
+                    f"it speaks protocol {m.VERSION}, and this client {hello.version}. "
+                    "Install the same swapstore for both"
+                )
+            if hello.session is None:
+                self._serve_control(channel, pid)
+            else:
+                self._serve_lane(channel, hello.session)
+        except (EOFError, OSError):
+            pass
+        except (SwapError, ProtocolError, msgspec.DecodeError, ValueError, RecursionError) as error:
+            if not self._stopping:
+                logger.warning("Dropping process %d: %.300r", pid, str(error))
+            with contextlib.suppress(OSError):
+                channel.socket.send(m.framed(m.Failure("StorageError", str(error)[:1000])))
+        finally:
+            channel.socket.close()
+            del self._connections[channel]
+
+    def _serve_control(self, channel: Channel, pid: int) -> None:
+        name = secrets.token_hex(16)
+        with self._lock:
+            if len(self._clients) >= self._max_clients:
+                raise StorageError(f"it has its limit of {self._max_clients} clients already")
+            client = _Client(Session(self._store, self._limits), channel, pid)
+            self._clients[name] = client
+        logger.info("Process %d has connected.", pid)
+        try:
+            assert self._store.arena.fd is not None
+            self._welcome(channel, name, self._store.arena.fd)
+            self._exchange_beats(client)
+        finally:
+            with self._lock:
+                client.leaving = True
+                lanes = dict(client.lanes)
+            try:
+                for lane in lanes:
+                    lane.hang_up()
+                client.session.end()
+                for thread in lanes.values():
+                    thread.join()
+                client.session.dismiss()
+            finally:
+                del self._clients[name]
+            logger.info("Process %d has gone, and its memory and swap space are free.", pid)
+
+    def _exchange_beats(self, client: _Client) -> None:
+        control, heard, stalled = client.control.socket, time.monotonic(), False
+        control.setblocking(False)
+        waiting = select.poll()
+        waiting.register(control, 0)  # which reports only a hang-up
+        while not waiting.poll(1000 * m.BEAT_SECONDS):
+            with contextlib.suppress(BlockingIOError):
+                control.send(b"\0")
+            with contextlib.suppress(BlockingIOError):
+                beats = control.recv(KIB)
+                if not beats or any(beats):
+                    return
+                heard = time.monotonic()
+            if (silent := time.monotonic() - heard > _STALLED_SECONDS) or stalled:
+                client.session.set_stalled(stalled := silent)
+
+    def _serve_lane(self, channel: Channel, name: str) -> None:
+        with self._lock:
+            client = self._clients.get(name)
+            if client is None or client.leaving or len(client.lanes) >= m.MAX_LANES:
+                raise StorageError("it has no such session, or that has too many lanes")
+            client.lanes[channel] = threading.current_thread()
+        try:
+            with open(memory_file(self._buffer_bytes), "r+b") as file:
+                buffer = mmap.mmap(file.fileno(), 0)
+                self._welcome(channel, name, file.fileno())
+            address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+            channel.socket.settimeout(None)
+            while True:
+                batch = m.batches.decode(channel.receive(m.MAX_BYTES))
+                client.session.take_notes(batch)
+                if batch.request is not None:
+                    channel.socket.sendall(m.framed(self._answer(client, batch.request, address)))
+        finally:
+            client.control.hang_up()  # a session cannot go on without one of its batches
+
+    def _answer(self, client: _Client, request: m.Request, buffer: int) -> m.Done | m.Failure:
+        try:
+            return client.session.answer(request, buffer, self._buffer_bytes)
+        except SwapError as error:
+            kind = next(k.__name__ for k in type(error).__mro__ if k.__name__ in vars(errors))
+            return m.Failure(kind, str(error).encode(errors="replace").decode())
+
+    def _welcome(self, channel: Channel, name: str, fd: int) -> None:
+        store = self._store
+        welcome = m.Welcome(
+            session=name,
+            geometry=store.geometry,
+            budget=store.budget,
+            pool_bytes=store.arena.size,
+            capacity=self._limits.leased,
+            small_limit=small_limit(store.geometry, store.capacity),
+            buffer_bytes=self._buffer_bytes,
+            folders=list(map(os.fsencode, store.folders)),
+            io_method=store.io_method,
+        )
+        socket.send_fds(channel.socket, [m.framed(welcome)], [fd])
+
+
+def notify_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
+        ):
+            sender.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)

@@ -1,0 +1,279 @@
+"""One client as the daemon sees it: its blocks and leases, and what its messages do to them.
+
+Nothing reaches the store unchecked, since an unexpected error there would close it for everybody.
+"""
+
+import contextlib
+import threading
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from swapstore import kernels
+from swapstore.aio import Kernel
+from swapstore.errors import BudgetError, StorageError
+from swapstore.service import messages as m
+from swapstore.service.sockets import ProtocolError
+from swapstore.sizes import MIB, format_size
+from swapstore.store import BlockStore, Update
+from swapstore.store.blocks import Block, Segment
+from swapstore.store.lease import Lease
+
+_MAX_BLOCKS = 1 << 20
+_MAX_LEASES = 1 << 14
+_MAX_GROUPS = 1024
+_TURN_SECONDS = 30
+
+
+class Limits(NamedTuple):
+    leased: int  # bytes of the pool at once
+    stored: int
+
+
+class _Held(NamedTuple):
+    lease: Lease
+    lasting: bool
+    blocks: list[int]
+
+
+class Session:
+    def __init__(self, store: BlockStore, limits: Limits) -> None:
+        self._store = store
+        self._limits = limits
+        self._tenant = store.admit()
+        self._turn = threading.Condition()  # guards all that follows
+        self._next_batch = 0
+        self._ended = False
+        self._blocks: dict[int, Block] = {}
+        self._refused: dict[int, int] = {}  # the sizes of blocks that were over the limit
+        self._stored = 0
+        self._groups: set[str] = set()
+        self._leases: dict[int, _Held] = {}
+        self._leased: Counter[Segment] = Counter()  # segments, including those of leases to come
+        self._leased_bytes = 0
+        self._users: Counter[int] = Counter()  # requests and leases, for which a free must wait
+        self._doomed: dict[int, Block] = {}
+
+    def take_notes(self, batch: m.Batch) -> None:
+        with self._turn:
+            if batch.number != self._next_batch:
+                on_turn = self._turn.wait_for(
+                    lambda: self._ended or batch.number <= self._next_batch, _TURN_SECONDS
+                )
+                if not on_turn or batch.number != self._next_batch:
+                    raise ProtocolError(f"batch {batch.number} out of turn")
+            for note in batch.notes:
+                self._apply(note)
+            self._next_batch += 1
+            self._turn.notify_all()
+
+    def answer(self, request: m.Request, buffer: int, buffer_bytes: int) -> m.Done:
+        """May wait. `buffer` is the address of the lane's."""
+        store = self._store
+        match request:
+            case m.Lease():
+                with self._using(number for number, _ in request.accesses) as blocks:
+                    accesses = dict(zip(blocks, (a for _, a in request.accesses), strict=True))
+                    _require(len(accesses) == len(blocks), "a block twice in one lease")
+                    with self._leasing(blocks):
+                        lease = store.lease(accesses, request.lasting)
+                        numbers = [number for number, _ in request.accesses]
+                        return self._hold(request.lease, _Held(lease, request.lasting, numbers))
+            case m.Copy():
+                with self._using([request.block]) as (block,):
+                    return self._lease_for_copying(request, block)
+            case m.Stream(number, first, end, writing):
+                with self._using([number]) as (block,):
+                    _require(first <= end <= min(block.nbytes, first + buffer_bytes), "a bad range")
+                    (store.write if writing else store.read)(block, first, end, buffer, None, False)
+            case m.Update():
+                with self._using(n for adam in request.updates for n in adam.blocks) as blocks:
+                    # Few keys, since the forecast remembers each.
+                    store.update(_updates_for(request, iter(blocks)), request.key % 65521)
+            case m.Spoil(number, cause):
+                with self._using([number]) as (block,):
+                    store.spoil(block, StorageError(cause))
+            case m.Finish(flush):
+                (store.flush if flush else store.finish_updates)(self._tenant)
+            case m.Count():
+                return m.Done(stats=store.stats())
+        return m.Done()
+
+    def set_stalled(self, stalled: bool) -> None:
+        """While its process is stopped, nobody should wait for its leases."""
+        with self._turn:
+            for held in self._leases.values():
+                held.lease.set_lasting(held.lasting or stalled)
+
+    def end(self) -> None:
+        """Releases its leases, for which its own requests may be waiting."""
+        with self._turn:
+            self._ended = True
+            self._turn.notify_all()
+            for number in list(self._leases):
+                self._release(m.Release(number, failed=True))
+
+    def dismiss(self) -> None:
+        """Once it has ended, and no request is running."""
+        self._store.dismiss(self._tenant)
+
+    def _apply(self, note: m.Note) -> None:
+        store = self._store
+        match note:
+            case m.Release():
+                self._release(note)
+            case m.Allocate():
+                self._allocate(note)
+            case m.Prefetch(numbers):
+                store.prefetch([self._block(n) for n in numbers if n not in self._refused])
+            case m.SkippedStep():
+                store.note_skipped_step()
+            case m.Free(number) if number in self._refused:
+                del self._refused[number]
+            case m.Clear(number) | m.Rename(number) if number in self._refused:
+                pass
+            case m.Rename(number, name):
+                self._block(number).rename(name)
+            case m.Clear(number):
+                store.clear(self._block(number))
+            case m.Free(number):
+                self._stored -= self._block(number).nbytes
+                self._doomed[number] = self._blocks.pop(number)
+                self._let_go([], number)
+
+    def _allocate(self, note: m.Allocate) -> None:
+        known = note.block in self._blocks or note.block in self._refused
+        _require(not (known or note.block in self._doomed), "a block's number twice")
+        _require(len(self._blocks) + len(self._refused) < _MAX_BLOCKS, "too many blocks")
+        if self._stored + note.nbytes > self._limits.stored:
+            self._refused[note.block] = note.nbytes
+            return
+        if len(self._groups) < _MAX_GROUPS:
+            self._groups.add(note.group)
+        group = note.group if note.group in self._groups else ""
+        block = self._store.allocate(note.nbytes, note.name, group, self._tenant)
+        self._blocks[note.block] = block
+        self._stored += block.nbytes
+
+    def _block(self, number: int) -> Block:
+        if number in self._refused:
+            raise StorageError(
+                f"Cannot store another {format_size(self._refused[number])}: the service allows "
+                f"each client {format_size(self._limits.stored)}. Raise its --client-limit."
+            )
+        _require(number in self._blocks, f"the unknown block {number}")
+        return self._blocks[number]
+
+    @contextlib.contextmanager
+    def _using(self, numbers: Iterable[int]) -> Iterator[list[Block]]:
+        numbers = list(numbers)
+        with self._turn:
+            blocks = list(map(self._block, numbers))
+            self._users.update(numbers)
+        try:
+            yield blocks
+        finally:
+            with self._turn:
+                self._let_go(numbers)
+
+    def _let_go(self, numbers: list[int], *freed: int) -> None:
+        self._users.subtract(numbers)
+        for number in (*numbers, *freed):
+            if not self._users[number]:
+                del self._users[number]
+                if block := self._doomed.pop(number, None):
+                    self._store.free(block)
+
+    @contextlib.contextmanager
+    def _leasing(self, blocks: list[Block]) -> Iterator[None]:
+        """Keeps the client within its share of the pool, by waiting for its other leases."""
+        segments = {block.segment for block in blocks}
+
+        def wanted() -> int:
+            return self._leased_bytes + sum(s.size for s in segments if not self._leased[s])
+
+        with self._turn:
+            while wanted() > self._limits.leased and not self._ended:
+                lasting = (h.blocks for h in self._leases.values() if h.lasting)
+                stuck = {
+                    (self._blocks.get(n) or self._doomed[n]).segment for h in lasting for n in h
+                }
+                if (needed := sum(s.size for s in stuck | segments)) > self._limits.leased:
+                    raise self._shortage(blocks, needed)
+                self._turn.wait()
+            self._count(segments, 1)
+        try:
+            yield
+        finally:
+            with self._turn:
+                self._count(segments, -1)
+
+    def _count(self, segments: Iterable[Segment], change: int) -> None:
+        for segment in segments:
+            before, self._leased[segment] = self._leased[segment], self._leased[segment] + change
+            if not (before and self._leased[segment]):
+                self._leased_bytes += change * segment.size
+            if not self._leased[segment]:
+                del self._leased[segment]
+        if change < 0:
+            self._turn.notify_all()
+
+    def _lease_for_copying(self, request: m.Copy, block: Block) -> m.Done:
+        _require(request.first <= request.end <= block.nbytes, "a bad range")
+        with contextlib.suppress(BudgetError), self._leasing([block]):
+            span = request.first, request.end
+            if lease := self._store.lease_for_copying(block, *span, request.writing, request.cache):
+                return self._hold(request.lease, _Held(lease, False, [request.block]))
+        return m.Done()
+
+    def _hold(self, number: int, held: _Held) -> m.Done:
+        with self._turn:
+            if self._ended or number in self._leases or len(self._leases) >= _MAX_LEASES:
+                held.lease.__exit__(None, True, None)
+                raise ProtocolError("a lease's number twice, or too many leases")
+            self._leases[number] = held
+            self._users.update(held.blocks)
+            self._count(held.lease.segments, 1)
+        return m.Done(held.lease.offsets, held.lease.sums is not None)
+
+    def _release(self, note: m.Release) -> None:
+        _require(note.lease in self._leases, f"the unknown lease {note.lease}")
+        lease = self._leases[note.lease].lease
+        if lease.sums is not None and not note.failed:
+            _require(len(note.sums) == 4 * len(lease.sums), "the wrong number of checksums")
+            lease.sums = array("I", note.sums)
+        held, segments = self._leases.pop(note.lease), lease.segments
+        lease.__exit__(None, note.failed, None)
+        self._count(segments, -1)
+        self._let_go(held.blocks)
+
+    def _shortage(self, blocks: list[Block], needed: int) -> BudgetError:
+        enough = needed * self._store.budget // self._limits.leased // MIB + 2
+        return BudgetError(
+            f"The pool has no room for {' and '.join(block.name for block in blocks[:4])}: "
+            f"{format_size(needed)} is needed at once, and a client of the service may lease "
+            f"{format_size(self._limits.leased)}. Raise its host_memory to at least {enough}MiB."
+        )
+
+
+def _updates_for(request: m.Update, blocks: Iterator[Block]) -> list[Update]:
+    try:
+        arguments = list(map(kernels.AdamArguments, request.settings))
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise ProtocolError(f"impossible settings for Adam ({error})") from None
+    updates = []
+    for adam in request.updates:
+        _require(adam.settings < len(arguments), "unknown settings")
+        chosen, operands = arguments[adam.settings], [next(blocks) for _ in adam.blocks]
+        widths = [*kernels.WIDTHS.get(chosen.settings.format, [-1]), *[4] * chosen.settings.amsgrad]
+        fitting = [block.nbytes for block in operands] == [max(1, adam.count * w) for w in widths]
+        _require(fitting and len({*operands}) == len(operands) > 3, "operands that do not fit Adam")
+        kernel = Kernel(kernels.ADAM_FUNCTION, chosen.address, chosen)
+        updates.append(Update(operands, [i != 1 for i in range(len(widths))], adam.count, kernel))
+    return updates
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise ProtocolError(otherwise)

@@ -1,0 +1,154 @@
+"""Whatever one client sends, the others are served."""
+
+import contextlib
+import os
+import random
+
+import msgspec
+import pytest
+from daemons import engine_of, eventually, serving
+from store.books import check_empty
+from store.raw import KIB, MIB, noise, same
+
+import swapstore
+from swapstore.kernels import AdamSettings
+from swapstore.service import messages as m
+from swapstore.service import sockets
+from swapstore.store import Access, blocks_of
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+
+
+def greet(stack, path, hello):
+    channel = sockets.Channel(stack.enter_context(sockets.dial(path, 10)))
+    channel.socket.sendall(m.framed(hello))
+    reply = m.replies.decode(channel.receive(m.MAX_BYTES, with_file=True))
+    for fd in channel.files:
+        os.close(fd)
+    return channel, reply
+
+
+def random_batch(chance, number):
+    """Well formed, and mostly about blocks that exist, so that it gets past the first checks."""
+    size = lambda: chance.choice([0, 1, 256, 256, 256, 64 * KIB, MIB, 1 << 61])  # noqa: E731
+    block = lambda: chance.randrange(7)  # noqa: E731
+    flag = lambda: chance.random() < 0.5  # noqa: E731
+    if number == 0:
+        sizes = [chance.choice([256, 64 * KIB])] * 4 + [size(), size(), size()]
+        return m.Batch(0, [m.Allocate(i, nbytes, "n", "g") for i, nbytes in enumerate(sizes)], None)
+    settings = AdamSettings(
+        chance.choice([0, 0, 0, 9]), chance.choice([1, 1, 1, 0]), *[0.5] * 5, True, False, 1
+    )
+    operands = chance.choice([[0, 1, 2, 3]] * 3 + [[block() for _ in range(4)], []])
+    notes = [m.Clear(block()), m.Prefetch([block()]), m.Rename(block(), "\n"), m.SkippedStep()] * 4
+    notes += [m.Free(block()), m.Release(number - 1, flag()), m.Release(number - 1, False, b"1234")]
+    requests = [
+        m.Lease(
+            number,
+            [(block(), chance.choice([*Access])) for _ in range(chance.randrange(3))],
+            flag(),
+        ),
+        m.Copy(number, block(), 0, size(), flag(), flag()),
+        m.Stream(block(), chance.choice([0, 1]), size(), flag()),
+        m.Update(block(), [settings], [m.Adam(operands, chance.choice([64, 16 * KIB]), 0)]),
+        m.Spoil(block(), "spoilt"),
+        m.Finish(flag()),
+        m.Count(),
+    ]
+    return m.Batch(number, chance.sample(notes, chance.randrange(3)), chance.choice(requests))
+
+
+def garbled(chance, frame):
+    at = chance.randrange(4, len(frame))
+    return chance.choice(
+        [
+            frame[:at] + chance.randbytes(1) + frame[at + 1 :],
+            frame[:at],
+            chance.randbytes(40),
+            m.LENGTH.pack(m.MAX_BYTES + 1),
+            m.LENGTH.pack(100_000) + b"\x91" * 100_000,
+            m.framed({"version": [None]}),
+        ]
+    )
+
+
+def misbehave(path, seed):
+    """Returns how many of its requests were carried out."""
+    chance, answered = random.Random(seed), 0
+    with contextlib.ExitStack() as stack, contextlib.suppress(EOFError, ConnectionError):
+        if seed % 10 == 0:
+            stranger = stack.enter_context(sockets.dial(path, 10))
+            stranger.sendall(garbled(chance, m.framed(m.Hello(m.VERSION))))
+            return 0
+        _, welcome = greet(stack, path, m.Hello(m.VERSION))
+        lane, _ = greet(stack, path, m.Hello(m.VERSION, welcome.session))
+        lane.socket.settimeout(0.2)  # it may have asked for what it holds itself
+        for number in range(30):
+            batch = random_batch(chance, number)
+            if number and chance.random() < 0.05:
+                lane.socket.sendall(garbled(chance, m.framed(batch)))
+                break
+            lane.socket.sendall(m.framed(batch))
+            try:
+                if batch.request is not None:
+                    answered += isinstance(m.replies.decode(lane.receive(m.MAX_BYTES)), m.Done)
+            except TimeoutError:
+                break
+    return answered
+
+
+def test_seeded_bad_clients_harm_only_themselves(tmp_path, caplog):
+    with (
+        serving(tmp_path, "1MiB", server={"max_clients": 500}) as path,
+        swapstore.connect(path) as store,
+    ):
+        values, answered = {key: noise(100 * KIB * key + 7, key) for key in range(6)}, 0
+        for key, value in values.items():
+            store.put(key, value)
+        for seed in range(int(os.environ.get("SEEDS", 400))):
+            answered += misbehave(path, seed)
+            assert same(store.get(seed % 6), values[seed % 6]), f"seed {seed}"
+        for key in values:
+            store.delete(key)
+        eventually(lambda: store.stats().clients == 1)
+        check_empty(engine_of(store))
+    assert answered > 500
+    for cause in ("over the limit", "bad range", "do not fit Adam", "unknown lease", "Expected"):
+        assert cause in caplog.text
+
+
+def test_a_malformed_message_is_answered_by_hanging_up(tmp_path):
+    with serving(tmp_path, "1MiB") as path, contextlib.ExitStack() as stack:
+        control, welcome = greet(stack, path, m.Hello(m.VERSION))
+        lane, _ = greet(stack, path, m.Hello(m.VERSION, welcome.session))
+        lane.socket.sendall(m.LENGTH.pack(1) + msgspec.msgpack.encode(7))
+        assert isinstance(m.replies.decode(lane.receive(KIB)), m.Failure)
+        eventually(lambda: not control.socket.recv(KIB))
+
+
+def test_another_version_another_user_and_one_client_too_many_are_refused(tmp_path, monkeypatch):
+    with (
+        serving(tmp_path, "1MiB", server={"max_clients": 1}) as path,
+        contextlib.ExitStack() as stack,
+    ):
+        assert "protocol 1" in greet(stack, path, m.Hello(2))[1].message
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+            assert "serves only user" in greet(stack, path, m.Hello(m.VERSION))[1].message
+            with pytest.raises(swapstore.StorageError, match="belongs to user"):
+                swapstore.connect(path)
+        with swapstore.connect(path), pytest.raises(swapstore.StorageError, match="limit of 1"):
+            swapstore.connect(path)
+
+
+def test_a_client_is_held_to_its_share_of_the_pool_and_of_the_drive(tmp_path):
+    with (
+        serving(tmp_path, "3MiB", server={"client_limit": 4 * MIB}) as path,
+        swapstore.connect(path) as store,
+    ):
+        store.put("kept", noise(2 * MIB))
+        with pytest.raises(swapstore.StorageError, match="--client-limit"):
+            store.put("kept", noise(3 * MIB))
+        with pytest.raises(swapstore.BudgetError, match=r"'kept'.*a client of the service"):
+            blocks_of(store).lease({store._entries["kept"].block: Access.READ})
+        assert same(store.get("kept"), noise(2 * MIB))
