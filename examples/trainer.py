@@ -1,5 +1,6 @@
 """The Trainer with an all-"auto" config, saving at every step and keeping the best model."""
 
+import os
 import sys
 import tempfile
 
@@ -45,7 +46,8 @@ def make_model() -> LlamaForCausalLM:
 
 
 def main(folder: str) -> None:
-    for optim in ("adamw_torch", "adafactor"):
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # Adafactor cannot be sharded
+    for optim in ["adamw_torch", "adafactor"] if is_alone else ["adamw_torch"]:
         output = f"{folder}/{optim}"
         args = TrainingArguments(output, deepspeed=make_config(folder), optim=optim, **OPTIONS)
         trainer = Trainer(make_model(), args, train_dataset=DATA[:40], eval_dataset=DATA[40:])

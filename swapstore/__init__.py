@@ -8,6 +8,7 @@ from swapstore.errors import BudgetError, ConfigError, CorruptionError, StorageE
 if TYPE_CHECKING:
     from swapstore.checkpoint import export_weights, load_checkpoint, save_checkpoint
     from swapstore.engine import (
+        DeepSpeedEngine,
         add_config_arguments,
         checkpointing,
         init_distributed,
@@ -29,6 +30,7 @@ __all__ = [
     "BudgetError",
     "ConfigError",
     "CorruptionError",
+    "DeepSpeedEngine",
     "StorageError",
     "Store",
     "SwapError",
@@ -55,6 +57,7 @@ __all__ = [
 _PACKAGES = {
     "checkpoint": ("save_checkpoint", "load_checkpoint", "export_weights"),
     "engine": (
+        "DeepSpeedEngine",
         "initialize",
         "load_config",
         "add_config_arguments",
@@ -68,6 +71,11 @@ _PACKAGES = {
     "service": ("connect",),
     "store": ("Store",),
 }
+_INSTEAD = {
+    "comm": "torch.distributed",
+    "get_accelerator": "torch.accelerator",
+    "ops": "torch.optim",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -77,7 +85,8 @@ def __getattr__(name: str) -> Any:
         if name in names:
             value = globals()[name] = getattr(importlib.import_module(f"swapstore.{package}"), name)
             return value
-    raise AttributeError(f"module 'swapstore' has no attribute {name!r}")
+    hint = f". In place of DeepSpeed's, use {_INSTEAD[name]}" if name in _INSTEAD else ""
+    raise AttributeError(f"module 'swapstore' has no attribute {name!r}{hint}")
 
 
 def __dir__() -> list[str]:

@@ -33,7 +33,8 @@ def open_store(request, tmp_path):
 
     In a test's "service" variant each is the only client of a daemon that runs on a thread.
     """
-    served = "service" in getattr(getattr(request.node, "callspec", None), "params", {}).values()
+    variant = getattr(getattr(request.node, "callspec", None), "params", {})
+    served = "service" in (variant.get("anywhere"), variant.get("either_store"))
     with contextlib.ExitStack() as stack:
 
         def opener(host_memory="1MiB", nvme_path=tmp_path / "swap", **options):

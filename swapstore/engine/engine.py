@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from swapstore.checkpoint import folder
+from swapstore.checkpoint import folder, names
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
 from swapstore.checkpoint.targets import Mismatch
 from swapstore.checkpoint.team import Team
-from swapstore.engine import checkpointing, launching, saving, stores
+from swapstore.engine import checkpointing, launching, lockstep, saving, stores
+from swapstore.engine.accumulation import Accumulator
 from swapstore.engine.config import Config, fill
 from swapstore.engine.getters import Getters
 from swapstore.engine.loader import make_loader
@@ -36,13 +37,6 @@ class Engine(Getters, nn.Module):
 
     Any attribute that it lacks is the model's.
     """
-
-    # How many losses all engines have taken, and by how much the last one's gradients are too
-    # large. One engine's `backward` may be all that another's model gets.
-    _latest_loss: ClassVar[tuple[int, float]] = 0, 1.0
-
-    _excess: float | None  # likewise for this engine's, since its last update
-    _loss: Tensor | None
 
     def __init__(
         self,
@@ -71,7 +65,12 @@ class Engine(Getters, nn.Module):
         self._progress = Progress(config, store)
         self._boundary: bool | None = None
         self._step_applied = False
-        self._start_accumulating()
+        self._loss: Tensor | None = None
+        self._losses = 0  # since the last update
+        trained = self._stepper.parameters if self._stepper else list
+        self._gradients = Accumulator(trained, self._batches.accumulation)
+        if self._stepper:
+            self._stepper.redirect(self._step_optimizer)
         stores.join(store, self)
         checkpointing._follow(store, config.activation_checkpointing.cpu_checkpointing)
 
@@ -97,12 +96,15 @@ class Engine(Getters, nn.Module):
         """Accumulates this micro-batch's share of the gradient; returns its share of the loss."""
         share = loss / self._batches.accumulation if scale_wrt_gas else loss
         with self._progress.timing("backward"):
-            self._scaled(share, loss, excess=1).backward(retain_graph=retain_graph)
+            try:
+                self._scaled(loss, share).backward(retain_graph=retain_graph)
+            finally:
+                Accumulator.close()
         return share
 
     def scale(self, loss: Tensor) -> Tensor:
         """For a loop that calls the loss's own `backward`, and needs fp16's loss scale."""
-        return self._scaled(loss, loss, excess=self._batches.accumulation)
+        return self._scaled(loss, loss / self._batches.accumulation)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. After the last of a batch, it updates the weights."""
@@ -112,11 +114,13 @@ class Engine(Getters, nn.Module):
                 "or pass `optimizer=` to initialize."
             )
         self._step_applied = False
-        if self.is_gradient_accumulation_boundary():
+        unmanaged = self._boundary is None and not self._config.managed_gradient_accumulation
+        if unmanaged or self.is_gradient_accumulation_boundary():
             with self._progress.timing("step"):
                 self._update(self._stepper, lr_kwargs or {})
             self._progress.note_step(self.global_steps, self._stepper, self._loss)
-            self._start_accumulating()
+        else:
+            self._gradients.hold()
         self.micro_steps += 1
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -124,7 +128,7 @@ class Engine(Getters, nn.Module):
         if self._boundary is not None:
             return self._boundary
         managed = self._config.managed_gradient_accumulation
-        return not managed or (self.micro_steps + 1) % self._batches.accumulation == 0
+        return managed and (self.micro_steps + 1) % self._batches.accumulation == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         self._boundary = is_boundary
@@ -194,16 +198,17 @@ class Engine(Getters, nn.Module):
             "scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
             "scheduler_kind": type(self.lr_scheduler).__name__,
             "loss_scaler": self._scaler.state_dict(),
-            "excess": self._known_excess(),
+            "gradient_scale": self._scaler.scale,
         }
-        save(
-            saving.folder_for(save_dir, tag),
-            self.module,
-            self.optimizer,
-            {"engine": state, "client_state": dict(client_state or {})},
-            with_gradients=True,
-            with_frozen=not exclude_frozen_parameters,
-        )
+        path = saving.folder_for(save_dir, tag, save_latest)
+        extra = {"engine": state, "client_state": dict(client_state or {})}
+        is_holding = self._gradients.is_holding
+        with self._gradients.scaled(self._scaler.scale):
+            lockstep.synchronize(self._stepper.parameters() if self._stepper else [])
+            options = {"with_gradients": True, "with_frozen": not exclude_frozen_parameters}
+            save(path, self.module, self.optimizer, extra, **options)
+        if is_holding:
+            self._gradients.hold()
         with (team := Team.of(self.module)).agreeing():
             if save_latest and team.rank == 0:
                 saving.note_latest(save_dir, tag)
@@ -228,6 +233,7 @@ class Engine(Getters, nn.Module):
             return None, None
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
+        Accumulator.close()
         extra = load(
             path,
             self.module,
@@ -243,8 +249,7 @@ class Engine(Getters, nn.Module):
             scheduler.load_state_dict(state["scheduler"])
         if optimizer is not None and self._stepper:
             self._stepper.restore_scale(state["loss_scaler"])
-            self._start_accumulating()
-            self._excess = state["excess"]
+            self._gradients.adopt(state["gradient_scale"])
         return str(path), extra["client_state"]
 
     def save_16bit_model(
@@ -260,8 +265,9 @@ class Engine(Getters, nn.Module):
 
     save_fp16_model = save_16bit_model
 
-    def module_state_dict(self) -> dict[str, Any]:
-        return self.module.state_dict()
+    def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
+        state = names.state_of(self.module, with_frozen=not exclude_frozen_parameters)
+        return {name: v.detach() if isinstance(v, Tensor) else v for name, v in state.items()}
 
     def close(self) -> None:
         """Closes the store that the config opened, unless another engine still uses it."""
@@ -275,32 +281,31 @@ class Engine(Getters, nn.Module):
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _start_accumulating(self) -> None:
-        self._excess = self._loss = None
-        self._losses_before = Engine._latest_loss[0]
-
-    def _scaled(self, share: Tensor, loss: Tensor, excess: float) -> Tensor:
-        scale = self._scaler.scale
-        self._loss, self._excess = loss.detach(), excess * scale
-        Engine._latest_loss = Engine._latest_loss[0] + 1, self._excess
+    def _scaled(self, loss: Tensor, share: Tensor) -> Tensor:
+        self._loss, scale = loss.detach(), self._scaler.scale
+        self._losses += 1
+        self._gradients.open(scale)
         return share if scale == 1 else share.float() * scale
 
-    def _known_excess(self) -> float | None:
-        """None if the gradients come from a loss's own `backward`, and no engine saw it."""
-        count, excess = Engine._latest_loss
-        return self._excess or (excess if count > self._losses_before else None)
+    def _step_optimizer(self) -> None:
+        assert self._stepper
+        stepper, scale = self._stepper, self._scaler.scale
+        with self._gradients.scaled(scale):
+            stepper.clip(stepper.parameters(), self._config.gradient_clipping, scale)
+            self._step_applied = stepper.step()
 
     def _update(self, stepper: Stepper, lr_kwargs: dict[str, Any]) -> None:
-        excess = self._known_excess() or self._batches.accumulation
-        stepper.clip(stepper.parameters(), self._config.gradient_clipping, excess)
-        self._step_applied = stepper.step()
+        self._step_optimizer()
         stepper.optimizer.zero_grad()
         if not self._step_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         self.global_steps += 1
-        self.global_samples += self._batches.total
+        total, _, accumulation = self._batches
+        managed = self._config.managed_gradient_accumulation
+        self.global_samples += total if managed else total // accumulation * self._losses
+        self._losses = 0
 
     def _set_batches(self, total: int | None, micro: int, accumulation: int | None) -> None:
         sizes = {
@@ -310,6 +315,7 @@ class Engine(Getters, nn.Module):
         }
         config = fill(self._config, sizes)
         self._batches, self._config = config.batches(self.world_size), config
+        self._gradients.micro_batches = self._batches.accumulation
 
 
 def _halved(tensor: Tensor) -> Tensor:

@@ -59,5 +59,14 @@ class Getters:
     def optimizer_name(self) -> str | None:
         return self._config.optimizer.type.lower() if self._config.optimizer else None
 
+    def optimizer_params(self) -> dict[str, Any] | None:
+        return dict(self._config.optimizer.params) if self._config.optimizer else None
+
+    def scheduler_params(self) -> dict[str, Any] | None:
+        return dict(self._config.scheduler.params) if self._config.scheduler else None
+
+    def dataloader_drop_last(self) -> bool:
+        return self._config.dataloader_drop_last
+
     def scheduler_name(self) -> str | None:
         return self._config.scheduler.type if self._config.scheduler else None

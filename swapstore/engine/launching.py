@@ -11,6 +11,8 @@ import torch.distributed as dist
 from swapstore.errors import ConfigError
 from swapstore.store.budget import cores_per_rank
 
+_TIMEOUT = timedelta(minutes=30)  # DeepSpeed's. The others may wait while rank 0 builds or exports.
+
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Adds DeepSpeed's flags, which `initialize(args=...)` reads, and returns the parser."""
@@ -48,7 +50,7 @@ def init_distributed(
         options = {"store": vars(dist)["HashStore"](), "rank": 0, "world_size": 1}
     elif init_method is None:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    dist.init_process_group(backend, timeout=timeout, **options)
+    dist.init_process_group(backend, timeout=timeout or _TIMEOUT, **options)
 
 
 def share_threads() -> None:

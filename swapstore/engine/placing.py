@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from swapstore.engine import launching, sharding
+from swapstore.engine import launching, lockstep, sharding
 from swapstore.engine.config import Config, fill
 from swapstore.engine.stores import serve_metrics, store_for
 from swapstore.log import logger
@@ -30,6 +30,8 @@ def place(model: nn.Module, config: Config, device: torch.device | None = None) 
             "The config's nvme_path is not used: the model is already in a store with no drive."
         )
     device = device or device_for(model)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # which collectives on objects use
     shards = launching.world_size() > 1 and not has_shards(model)
     with sharding.standing_in(model) if shards else contextlib.nullcontext():
         _cast(model, config)
@@ -38,6 +40,7 @@ def place(model: nn.Module, config: Config, device: torch.device | None = None) 
             sharding.shard(model, device)
         budget = None if device.type == "cpu" else config.swapstore.device_memory
         offload(model, store, device, budget)
+    lockstep.start_from_rank_0((*model.parameters(), *model.buffers()))
     return store
 
 

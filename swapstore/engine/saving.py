@@ -17,10 +17,15 @@ _LATEST = "latest"
 _MAX_TAG = 255
 
 
-def folder_for(directory: folder.Location, tag: object) -> Path:
+def folder_for(directory: folder.Location, tag: object, as_latest: bool = False) -> Path:
     name = str(tag)
     parts = name.split("/")
-    if {"", ".", ".."} & {*parts} or name == _LATEST or "\0" in name or name != name.strip():
+    if (
+        {"", ".", ".."} & {*parts}
+        or (as_latest and parts[0] == _LATEST)
+        or "\0" in name
+        or name != name.strip()
+    ):
         raise ConfigError(f"The tag {name!r:.80} cannot name a folder in {os.fspath(directory)!r}.")
     return folder.resolve(directory) / name
 

@@ -15,14 +15,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_any_only, tree_map_only
 
+from swapstore.checkpoint.spans import identity_of
 from swapstore.checkpoint.team import Team
+from swapstore.engine import lockstep
 from swapstore.engine.units import units_of
 from swapstore.errors import ConfigError
 from swapstore.optim.state import new_state
 from swapstore.paging import internals, is_paged
 from swapstore.paging.backing import TILE_BYTES
 from swapstore.paging.models import retire
-from swapstore.paging.shards import is_sharded, local_of, rows_of
+from swapstore.paging.shards import is_sharded, local_of, own_part, rows_of
 from swapstore.paging.tensor import user_attributes
 
 _SUCCESSOR = "_sharded_successor"
@@ -40,8 +42,6 @@ def standing_in(model: nn.Module) -> Iterator[None]:
             original = originals[name]
             _fill(successor, original.detach(), name, name in in_files)
             _hand_over(original, successor)
-        for buffer in model.buffers():
-            _broadcast(buffer, buffer)
 
 
 def shard(model: nn.Module, device: torch.device) -> None:
@@ -50,11 +50,10 @@ def shard(model: nn.Module, device: torch.device) -> None:
 
     whole = {id(p): _parameter_like(p, device) for p in _unshardable(model)}
     _replace(model, whole)
-    for parameter in whole.values():
-        if parameter.requires_grad:
-            parameter.register_hook(_averaged)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    for unit in units_of(model):
+    model.register_load_state_dict_pre_hook(_load_own_rows)
+    for number, unit in enumerate(units_of(model)):
+        lockstep.watch_order(unit, number)
         unit.register_forward_hook(_without_views)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params={*whole.values()})
         # Or else ranks that used different experts would reduce different gradients as one.
@@ -77,6 +76,7 @@ def rebind(optimizer: Optimizer) -> None:
     """Moves an optimizer from before sharding, with its state, to the sharded parameters."""
     for group in optimizer.param_groups:
         group["params"][:] = successor_of(group["params"])
+        lockstep.start_from_rank_0(group["params"])  # some may be from outside the model
     for original in [p for p in optimizer.state if hasattr(p, _SUCCESSOR)]:
         successor = successor_of(original)
         state = optimizer.state[successor] = optimizer.state.pop(original)
@@ -97,6 +97,7 @@ def _compare_ranks(model: nn.Module, parameters: dict[str, nn.Parameter]) -> set
     with team.agreeing():
         if strays := set(outline) ^ set(answers[0][0]):
             raise ConfigError(f"The ranks' models differ, as in {min(n for n, *_ in strays)}.")
+        _refuse_unshardable_habits(model, parameters)
         needed = tensors if team.rank == 0 else model.named_buffers()
         if meta := next((name for name, tensor in needed if tensor.is_meta), None):
             raise ConfigError(f"{meta} is on the meta device. Build the model under zero.Init.")
@@ -134,10 +135,31 @@ def _unshardable(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-def _averaged(gradient: Tensor) -> Tensor:
-    share = (gradient / dist.get_world_size()).contiguous()
-    dist.all_reduce(share)
-    return share
+def _refuse_unshardable_habits(model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
+    owners: dict[object, str] = {}
+    for name, parameter in parameters.items():
+        if internals.has_gradient_hooks(parameter):
+            raise ConfigError(
+                f"{name} has a hook from register_hook, which FSDP would never call. "
+                "Use register_post_accumulate_grad_hook."
+            )
+        if not parameter.is_meta and owners.setdefault(identity_of(parameter), name) != name:
+            raise ConfigError(
+                f"{name} shares its data with {owners[identity_of(parameter)]}, which sharding "
+                "would undo. Tie them by giving both modules the same Parameter."
+            )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ConfigError(
+                f"{name} has a max_norm, and FSDP would lose its edits to the weight."
+            )
+
+
+def _load_own_rows(model: nn.Module, state: dict[str, Any], prefix: str, *rest: object) -> None:
+    """Lets `load_state_dict` take whole tensors."""
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if isinstance(value := state.get(prefix + name), Tensor):
+            state[prefix + name] = own_part(value, parameter)
 
 
 def _without_views(module: nn.Module, inputs: object, output: Any) -> Any:
@@ -154,7 +176,7 @@ def _without_views(module: nn.Module, inputs: object, output: Any) -> Any:
 def _fill(target: Tensor, source: Tensor, name: str, from_own: bool) -> None:
     """With this rank's rows of rank 0's `source`, or of its own."""
     if not is_sharded(target):
-        _broadcast(target, source)
+        lockstep.broadcast(target, source)
         return
     local = local_of(target).detach()
     if from_own:
@@ -175,16 +197,6 @@ def _fill(target: Tensor, source: Tensor, name: str, from_own: bool) -> None:
         dist.scatter(received.view(torch.uint8), list(tiles.view(torch.uint8)) if leading else None)
         part = mine[first : first + count]
         part.copy_(received[: len(part)])
-
-
-def _broadcast(target: Tensor, source: Tensor) -> None:
-    staged = torch.empty(target.shape, dtype=target.dtype, device=target.device)
-    if dist.get_rank() == 0:
-        staged.copy_(source)
-    if staged.numel():
-        dist.broadcast(staged.view(-1).view(torch.uint8), 0)
-    if dist.get_rank() or target is not source:
-        target.copy_(staged)
 
 
 def _hand_over(original: Tensor, successor: Tensor) -> None:

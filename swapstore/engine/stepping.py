@@ -2,11 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakMethod, ref
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from swapstore.engine import lockstep
 from swapstore.engine.scaling import LossScaler
 from swapstore.optim import Adam
 from swapstore.optim.adam import note_skipped_step
@@ -14,6 +17,8 @@ from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.masters import step_on_masters
 from swapstore.optim.state import MASTERS
 from swapstore.paging.gradients import scale_gradient
+
+_STEPPING = "_in_stepper"
 
 
 class Stepper:
@@ -29,6 +34,7 @@ class Stepper:
 
     def clip(self, parameters: Iterable[Tensor], max_norm: float, excess: float) -> float:
         """Returns the norm. The gradients are `excess` times their true size."""
+        lockstep.synchronize(parameters := list(parameters))
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         self.norm = norm = global_norm(gradients) / excess
         self._factor = (clip_factor(norm, max_norm) if max_norm else 1.0) / excess
@@ -53,14 +59,8 @@ class Stepper:
             if not self.scaler.is_dynamic:
                 message = f"Skipping an optimizer step, because the gradients' norm is {self.norm}."
                 warnings.warn(message, RuntimeWarning, stacklevel=4)
-        elif isinstance(optimizer, Adam):
-            optimizer._gradient_factor = factor
-            try:
-                optimizer.step()
-            finally:
-                del optimizer._gradient_factor
         else:
-            step_on_masters(optimizer, factor)
+            self._apply(factor)
         self.scaler.update(overflowed=not finite)
         self._publish(overflowed=not finite)
         return finite
@@ -68,6 +68,29 @@ class Stepper:
     def restore_scale(self, state: dict[str, float]) -> None:
         self.scaler.load_state_dict(state)
         self._publish(overflowed=False)
+
+    def redirect(self, whole_step: Callable[[], None]) -> None:
+        """Sends a script's own `optimizer.step()` to that method, which clips and calls `step`."""
+        reference, method = ref(self.optimizer), WeakMethod(whole_step)
+        patched = vars(self.optimizer).get("step")
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            optimizer: Any = reference()
+            optimizer._opt_called = True  # which torch's schedulers look for
+            if not (vars(optimizer).get(_STEPPING) or args or kwargs) and (whole := method()):
+                return whole()
+            return (patched or type(optimizer).step.__get__(optimizer))(*args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = True
+        vars(self.optimizer)["step"] = step
+
+    def _apply(self, factor: float) -> None:
+        optimizer = self.optimizer
+        vars(optimizer).update({_STEPPING: True, "_gradient_factor": factor})
+        try:
+            optimizer.step() if isinstance(optimizer, Adam) else step_on_masters(optimizer, factor)
+        finally:
+            del vars(optimizer)[_STEPPING], vars(optimizer)["_gradient_factor"]
 
     def _publish(self, overflowed: bool) -> None:
         """DeepSpeed's scripts read these from the optimizer."""

@@ -27,9 +27,11 @@ def units_of(model: nn.Module) -> list[nn.Module]:
         return bool(inside) and not tied
 
     names = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
-    for found in (_named(model, names), _repeated(model), _large(model, set())):
-        if units := list(filter(stands_alone, found)):
-            break
+    if any(type(module).__name__ in names for module in model.modules()):
+        units = list(filter(stands_alone, _named(model, names)))
+    else:
+        units = list(filter(stands_alone, _repeated(model)))
+        units = units or list(filter(stands_alone, _large(model, set())))
     return list(dict.fromkeys([*units, *_callable_tops(model)]))
 
 

@@ -13,9 +13,10 @@ from swapstore.engine.stores import store_for
 from swapstore.errors import ConfigError
 from swapstore.log import logger
 from swapstore.paging import offload
+from swapstore.paging.backing import Hollow
 from swapstore.paging.fsdp import showing_whole
 from swapstore.paging.models import building_with
-from swapstore.paging.shards import is_sharded, local_of, rows_of
+from swapstore.paging.shards import is_sharded, local_of, rows_of, sharded_like
 
 __all__ = ["GatheredParameters", "Init"]
 
@@ -55,7 +56,8 @@ class Init(contextlib.ExitStack):
 
     def __enter__(self) -> "Init":
         if self._config:
-            self.enter_context(building_with(store_for(self._config), hollow=global_rank() > 0))
+            hollow = Hollow() if global_rank() else None
+            self.enter_context(building_with(store_for(self._config), hollow=hollow))
         if self._dtype:
             self.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
@@ -81,14 +83,16 @@ def GatheredParameters(
     from torch.distributed.tensor.experimental import implicit_replication
 
     with torch.no_grad():
-        wholes = [parameter.full_tensor().contiguous() for parameter in sharded]
+        parts = (sharded_like(local_of(p).clone(), p) for p in sharded)  # whatever the pool's size
+        wholes = [part.full_tensor().contiguous() for part in parts]  # type: ignore[attr-defined]
     with contextlib.ExitStack() as stack:
         stack.enter_context(implicit_replication())
-        for parameter, whole in zip(sharded, wholes, strict=True):
-            stack.enter_context(showing_whole(parameter, whole))
+        pairs = zip(sharded, wholes, strict=True)
+        shown = [stack.enter_context(showing_whole(*pair)) for pair in pairs]
         yield
     with torch.no_grad():
-        for parameter, whole in zip(sharded, wholes, strict=True):
+        for parameter, whole, edited in zip(sharded, wholes, shown, strict=True):
+            whole.copy_(edited)  # whose `.data` may have been replaced
             if modifier_rank is not None:
                 torch.distributed.broadcast(whole, modifier_rank)
             first, end, _ = rows_of(parameter, "A gathered parameter")

@@ -1,17 +1,20 @@
 """`TrainingArguments` whose `deepspeed=` goes to swapstore, and fills the config's "auto"."""
 
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
 
 from swapstore.engine.config import Config, fill, load_config
 from swapstore.engine.stores import store_for
 from swapstore.errors import ConfigError
 from swapstore.store import Store
+
+CLAIMED = "_has_swapstore_trainer"
+_LOADED = "_swapstore_config"  # kept, so that what it has to report is logged once
 
 
 class ArgumentsMixin:
@@ -21,12 +24,13 @@ class ArgumentsMixin:
         # transformers would import DeepSpeed for it.
         source = vars(self)["deepspeed"]
         self.deepspeed = None
+        if source and not torch.accelerator.is_available():
+            self.use_cpu = True  # or else accelerate would not see the other ranks
         try:
             super().__post_init__()  # type: ignore[misc]
         finally:
             self.deepspeed = source
         if source:
-            vars(self).pop("_config", None)
             config_of(self)
 
     @property
@@ -34,13 +38,19 @@ class ArgumentsMixin:
         """The config's store, for a model that is too large to make before the Trainer pages it."""
         return store_for(config_of(self))
 
-    @functools.cached_property
-    def _config(self) -> Config:
-        return load_config(self.deepspeed or {})
+    @property
+    def place_model_on_device(self) -> Any:
+        """Every Trainer asks as it starts, and only ours has made itself known by then."""
+        if self.deepspeed and not vars(self).get(CLAIMED):
+            raise ConfigError(
+                "These TrainingArguments need swapstore.hf.Trainer, or a trainer with "
+                "swapstore.hf.TrainerMixin. Any other would ignore the config."
+            )
+        return super().place_model_on_device  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Saved with each model, which should not depend on our classes' layout."""
-        return {name: value for name, value in vars(self).items() if name != "_config"}
+        """They are saved with each model, and should then hold nothing but their values."""
+        return {name: value for name, value in vars(self).items() if name not in (CLAIMED, _LOADED)}
 
 
 @dataclass
@@ -50,16 +60,19 @@ class TrainingArguments(ArgumentsMixin, transformers.TrainingArguments):
 
 def config_of(args: Any, total_steps: int | None = None) -> Config:
     """With "auto" filled from the arguments. Any other value has to agree with them."""
-    config: Config = args._config if isinstance(args, ArgumentsMixin) else load_config({})
+    config = vars(args)[_LOADED] = load_config(args.deepspeed or {})
     micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
     required = {
         "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", micro),
         "gradient_accumulation_steps": ("gradient_accumulation_steps", accumulation),
         "train_batch_size": ("the batch over all ranks", micro * accumulation * args.world_size),
         "gradient_clipping": ("max_grad_norm", args.max_grad_norm or 0),
-        "fp16.enabled": ("fp16", args.fp16 or args.fp16_full_eval),
-        "bf16.enabled": ("bf16", args.bf16 or args.bf16_full_eval),
     }
+    for name in ("fp16", "bf16"):
+        # As under DeepSpeed, evaluating in 16 bits turns on a switch that the config has.
+        has_switch = f"{name}.enabled" in config.auto or getattr(config, name).enabled
+        wanted = getattr(args, name) or (has_switch and getattr(args, f"{name}_full_eval"))
+        required[f"{name}.enabled"] = name, wanted
     offered: dict[str, tuple[str, Any]] = {}
     if config.optimizer:
         adam = {

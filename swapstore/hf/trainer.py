@@ -22,7 +22,7 @@ from swapstore.engine.scaling import LossScaler
 from swapstore.engine.startup import check_accumulation, scheduler_from
 from swapstore.errors import ConfigError
 from swapstore.hf.accelerator import PagedAccelerator, SteppedOptimizer
-from swapstore.hf.arguments import config_of
+from swapstore.hf.arguments import CLAIMED, config_of
 from swapstore.paging import offload_activations, store_of
 from swapstore.store import Store
 
@@ -58,6 +58,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if args.n_gpu > 1:
             args._n_gpu = 1  # as with DeepSpeed: several GPUs take torchrun, not DataParallel
         self._settings = config_of(args)
+        setattr(args, CLAIMED, True)
         check_accumulation(self._settings)
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = PagedAccelerator

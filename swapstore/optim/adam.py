@@ -33,7 +33,7 @@ from swapstore.paging import internals, is_paged, store_of
 from swapstore.paging.backing import Backing
 from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient
 from swapstore.paging.optimizer_state import unfinished_steps
-from swapstore.paging.shards import is_sharded, local_of, with_padding
+from swapstore.paging.shards import is_sharded, local_of, own_part, with_padding
 from swapstore.paging.tensor import can_be_paged
 from swapstore.store import Blocks, Update, blocks_of
 
@@ -355,5 +355,5 @@ def _adopt(
             tensors[name] = value
             continue
         with torch.no_grad():
-            tensors[name] = new_state(parameter, name, dtype).copy_(value)
+            tensors[name] = new_state(parameter, name, dtype).copy_(own_part(value, parameter))
     return tensors, rest

@@ -11,6 +11,7 @@ from weakref import ReferenceType, WeakSet, WeakValueDictionary, ref
 import torch
 
 from swapstore.aio import Kernel
+from swapstore.errors import SwapError
 from swapstore.paging import heap, internals
 from swapstore.paging.device import resolve, tier_for
 from swapstore.paging.device.tier import Slot, Tier
@@ -50,6 +51,22 @@ class Home:
             self.blocks.free(self.block)
             if self.tier and self.slot:
                 self.tier.abandon(self.slot, for_good=True)
+
+
+class Hollow:
+    """Marks backings that forget what is written to them, since another rank's values will count.
+
+    While their model is being built they read as zeros, and afterwards not at all.
+    """
+
+    sealed = False
+
+    def raise_if_sealed(self) -> None:
+        if self.sealed:
+            raise SwapError(
+                "Only rank 0 has the weights of a model from zero.Init until it is passed to "
+                "initialize. Do this inside that context, or after that call."
+            )
 
 
 class Snapshot:
@@ -116,7 +133,7 @@ class Backing:
         self.heir: Snapshot | None = None  # has the contents, since `move_to` gave it the block
         # Reads the contents from a file, until they are needed in the block.
         self.source: Callable[[int, int], torch.Tensor] | None = None
-        self.hollow = False  # it forgets what is written to it, since rank 0's values will count
+        self.hollow: Hollow | None = None
         self.unpadded_count: int | None = None  # the elements before the zeros that pad a shard
         self.is_gradient = group == "gradients"
         self.home = home
@@ -154,7 +171,11 @@ class Backing:
     @property
     def is_unsettled(self) -> bool:
         """Whether the values are somewhere other than in the block or on the card."""
-        return self.loan is not None or self.scale != 1.0 or bool(self.heir or self.source)
+        return (
+            self.loan is not None
+            or self.scale != 1.0
+            or bool(self.heir or self.source or self.hollow)
+        )
 
     def derive(
         self,
@@ -170,7 +191,9 @@ class Backing:
             tier = tier_for(self.store, resolve(device))
         if recurs and not (home := self.homes.get((role, nbytes, tier))):
             home = self.homes[role, nbytes, tier] = Home(self.blocks, tier)
-        return Backing(self.store, nbytes, f"{role} {self.block.name}", group, home, tier)
+        derived = Backing(self.store, nbytes, f"{role} {self.block.name}", group, home, tier)
+        derived.hollow = self.hollow
+        return derived
 
     def move_to(self, device: torch.device) -> Backing:
         """A copy on another device. It takes the block, so no bytes move unless this backing is
@@ -191,7 +214,7 @@ class Backing:
 
     def _copy_into(self, copy: Backing) -> Backing:
         buffer = new_bytes(min(self.nbytes, TILE_BYTES))
-        for first in range(0, self.nbytes, TILE_BYTES):
+        for first in range(0, 0 if self.hollow else self.nbytes, TILE_BYTES):
             end = min(self.nbytes, first + TILE_BYTES)
             self.read(first, end, buffer)
             copy.write(first, end, buffer)
@@ -199,6 +222,8 @@ class Backing:
 
     def read(self, first: int, end: int, into: torch.Tensor, cache: bool = True) -> None:
         """Copies bytes [first, end) to the memory that starts at `into`'s first element."""
+        if self.hollow:
+            self.hollow.raise_if_sealed()
         if self.source:
             for start, part in _tiles_of(into, first, end):
                 part.copy_(self.source(start, start + len(part)))

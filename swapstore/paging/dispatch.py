@@ -146,10 +146,27 @@ def _compute(
     paged = [tensor for tensor in call.tensors() if isinstance(tensor, PagedTensor)]
     if not paged:
         return operator(*args, **kwargs)
-    result = run_leased(call, paged) if can_lease(paged) else run_oversize(call, paged)
-    for tensor in paged if writes else ():
-        if tensor._backing.hollow and tensor._backing.loan is None:
-            tensor._backing.clear()
+    for tensor in paged:
+        if tensor._backing.hollow:
+            return _compute_hollow(call, paged)
+    return run_leased(call, paged) if can_lease(paged) else run_oversize(call, paged)
+
+
+def _compute_hollow(call: Call, paged: list[PagedTensor]) -> Any:
+    """It runs where it can, so that the random generators keep step with rank 0's."""
+    written = call.written()
+    hollows = [t._backing for t in written if is_paged(t) and t._backing.hollow]
+    is_forgotten = bool(written) and len(hollows) == len(written)
+    sealed = [h for tensor in paged if (h := tensor._backing.hollow) and h.sealed]
+    if sealed and not is_forgotten:
+        sealed[0].raise_if_sealed()
+    if can_lease(paged):
+        result = run_leased(call, paged)
+    else:
+        result = written[0] if sealed else run_oversize(call, paged)
+    for backing in hollows:
+        if backing.loan is None:
+            backing.clear()
     return result
 
 

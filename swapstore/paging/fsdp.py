@@ -7,7 +7,7 @@ while the weights that FSDP gathers for one layer are ordinary tensors.
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import ref
 
@@ -47,11 +47,14 @@ def hook_fsdp() -> None:
         local = local_of(present)
         in_place = is_paged(data) and is_paged(local) and local._backing is data._backing
         # FSDP would not recognise the padding that is there, and copy the shard to add it.
-        if not (in_place and present is record.sharded_param):
+        if is_sharded(present) and not (in_place and present is record.sharded_param):
             with torch.no_grad():
                 their_reset(record)
         _adopt(record)
 
+    # The buffers that these make are used again, perhaps by training after a first evaluation.
+    for name in ("init_all_gather_outputs", "init_unsharded_param"):
+        setattr(records, name, _outside_inference_mode(getattr(records, name)))
     internals.page_results_within(init, reset)
     records._init_sharded_param, records.reset_sharded_param = init, reset
 
@@ -86,7 +89,7 @@ def page_shards(model: nn.Module, store: Store) -> int:
 
 
 @contextlib.contextmanager
-def showing_whole(parameter: Any, whole: Tensor) -> Iterator[None]:
+def showing_whole(parameter: Any, whole: Tensor) -> Iterator[Tensor]:
     """Meanwhile its modules have an ordinary parameter on `whole`, and it is replicated on that."""
     from torch.distributed.tensor import Replicate
 
@@ -95,12 +98,23 @@ def showing_whole(parameter: Any, whole: Tensor) -> Iterator[None]:
     replicated.placements = (Replicate(),) * len(spec.placements)
     replicated.shard_order = ()
     parameter._local_tensor, parameter._spec = whole, replicated
-    record._setattr_on_modules(nn.Parameter(whole, parameter.requires_grad))
+    record._setattr_on_modules(shown := nn.Parameter(whole, parameter.requires_grad))
     try:
-        yield
+        yield shown
     finally:
         parameter._local_tensor, parameter._spec = local, spec
         record._setattr_on_modules(parameter)
+
+
+def _outside_inference_mode(function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def outside(*args: Any, **kwargs: Any) -> None:
+        if not torch.is_inference_mode_enabled():
+            return function(*args, **kwargs)
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args, **kwargs)
+
+    return outside
 
 
 def _records_in(model: nn.Module) -> Iterator[Any]:
@@ -114,7 +128,7 @@ def _records_in(model: nn.Module) -> Iterator[Any]:
 
 def _adopt(record: Any) -> None:
     parameter, data = record.sharded_param, record._sharded_param_data
-    if is_paged(data):
+    if is_paged(data) and is_paged(local_of(parameter)):
         count = local_of(parameter).numel()
         data._backing.unpadded_count = count if count < data.numel() else None
         vars(parameter)["_record"] = _Link(record)

@@ -72,6 +72,10 @@ def accumulate_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., None]]:
     return tensor._post_accumulate_grad_hooks or {}
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 

@@ -14,7 +14,7 @@ from swapstore import kernels
 from swapstore.errors import ConfigError, SwapError
 from swapstore.log import announce
 from swapstore.paging import heap, internals
-from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.backing import Backing, Hollow, new_bytes
 from swapstore.paging.device import Device, resolve, tier_for
 from swapstore.paging.exporting import hook_libraries
 from swapstore.paging.fsdp import has_shards, hook_fsdp, page_shards
@@ -81,9 +81,8 @@ def building_with(
     store: Store,
     device: Device = None,
     device_memory: int | str | None = None,
-    hollow: bool = False,
+    hollow: Hollow | None = None,
 ) -> Iterator[None]:
-    """A `hollow` model keeps no values, and cannot run until it has been given another rank's."""
     target = _open_tier(store, device, device_memory, torch.get_default_device())
     thread = threading.get_ident()
     parents: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
@@ -118,9 +117,9 @@ def building_with(
         _name_blocks(root)
         if target:
             _move(root, target)
-        if hollow:
-            root.register_forward_pre_hook(_refuse_hollow)
-    if not hollow:
+    if hollow:
+        hollow.sealed = True
+    else:
         _summarize(roots, store)
 
 
@@ -162,7 +161,9 @@ def store_of(parameters: Iterable[Tensor]) -> Store | None:
     return next((p._backing.store for p in map(local_of, parameters) if is_paged(p)), None)
 
 
-def page_parameters(named: Iterable[tuple[str, Tensor]], store: Store, hollow: bool = False) -> int:
+def page_parameters(
+    named: Iterable[tuple[str, Tensor]], store: Store, hollow: Hollow | None = None
+) -> int:
     """Pages those that can be, in place, and returns how many. Shared memory stays shared."""
     guard_torch()
     heap.tune()
@@ -197,14 +198,8 @@ def _make_ordinary(parameter: Tensor, values: Tensor) -> None:
         vars(parameter).pop(name, None)
 
 
-def _refuse_hollow(model: nn.Module, inputs: object) -> None:
-    first = next(model.parameters(), None)
-    if is_paged(first) and first._backing.hollow:
-        raise SwapError("Only rank 0 has this model's weights until it is passed to initialize.")
-
-
 def _page_overlapping(
-    named: list[tuple[str, Tensor]], end: int, store: Store, hollow: bool
+    named: list[tuple[str, Tensor]], end: int, store: Store, hollow: Hollow | None
 ) -> None:
     name, lowest = named[0]
     first = byte_range(lowest)[0]

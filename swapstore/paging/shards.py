@@ -69,6 +69,14 @@ def rows_of(sharded: Any, name: str, rank: int | None = None) -> Rows:
     return Rows(min(count, index * size), min(count, (index + 1) * size), is_replica)
 
 
+def own_part(value: Tensor, like: Tensor) -> Tensor:
+    """A whole tensor of a sharded one's shape, cut down to this rank's rows. Others are left."""
+    if is_sharded(value) or not is_sharded(like) or value.shape != like.shape:
+        return value
+    first, end, _ = rows_of(like, "A tensor that is being loaded")
+    return sharded_like(value.detach()[first:end].to(like.device), like)
+
+
 def padded_count(tensor: Tensor) -> int:
     """The elements of a local part with its padding."""
     padded = is_paged(tensor) and tensor._backing.unpadded_count == tensor.numel()

@@ -65,6 +65,7 @@ class PagedTensor(Tensor):
                 )
             backing = self._backing.derive(span_bytes(value), "", "weights", device=value.device)
             backing.block.rename(self._backing.block.name)
+            backing.hollow = None
             backing.borrow(bytes_at(value, backing.nbytes))
             value = alias_like(backing, value)
         internals.base_data.__set__(self, value)

@@ -124,6 +124,7 @@ def with_params(section, kind, **params):
         ({"torch_autocast": {"enabled": "TRUE"}}, "torch_autocast.enabled"),
         ({"compression_training": {"a": {"b": {"enabled": True}}}}, "compression_training"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
+        ('{"zero_optimization": {\n"zero_quantized_weights": True,\n}}', "zero_quantized_weights"),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
         ("missing.json", "missing.json"),
         (3, "dictionary or a path"),
@@ -139,12 +140,13 @@ def test_bad_configs_name_the_key(config, words):
     [
         ('{\n"a": 1,\n"b" 2}', "line 3"),
         ('{"a": 1, "a": 2}', "twice"),
+        ('{\n"a": 1 /* open', "line 2"),
         ("", "no settings"),
         ('{"a":' * 40 + "1" + "}" * 40, "32 levels"),
         ("[" * 100_000, "32 levels"),
         (" " * 1_000_001, "limit"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_files_name_the_cause(tmp_path, text, words):
     (tmp_path / "config.json").write_text(text)

@@ -47,6 +47,7 @@ def test_accumulation_and_clipping_match_plain_pytorch(tmp_path, anywhere, throu
         "engine.scale": lambda loss: engine.scale(loss).backward(),
     }[through]
     for step in range(6):
+        engine.zero_grad()  # which must spare the earlier micro-batches
         backward(loss_of(engine, step))
         assert engine.is_gradient_accumulation_boundary() == (step % 3 == 2)
         engine.step()
@@ -192,6 +193,36 @@ def test_one_engines_loss_can_train_anothers_model(tmp_path):
     sum(loss_of(plain, step) / 2 for step in range(2)).backward()
     norm = nn.utils.get_total_norm([p.grad for p in plain[1].parameters()])
     assert engines[1].get_global_grad_norm() == pytest.approx(norm.item(), rel=1e-5)
+
+
+def test_engines_with_other_scales_and_other_habits_do_not_disturb_each_other(tmp_path):
+    def gradient_norm(model):
+        return nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
+
+    halves = [{"fp16": {"enabled": True, "loss_scale": scale}} for scale in (16, 256)]
+    first, second = (start(tmp_path, mlp(depth=2), **config) for config in halves)
+    apart, plain = start(tmp_path, mlp(depth=2), gradient_accumulation_steps=2), mlp(depth=2)
+    loss_of(apart, 0).backward()
+    first.backward(loss_of(first, 0, dtype=torch.float16))
+    second.backward(loss_of(first, 0, dtype=torch.float16))
+    loss_of(plain, 0).backward()
+    assert gradient_norm(first) == pytest.approx(2 * gradient_norm(plain), rel=0.01)
+    for engine in (first, apart, apart):
+        engine.step()
+    assert first.get_global_grad_norm() == pytest.approx(2 * gradient_norm(plain), rel=0.01)
+    assert apart.get_global_grad_norm() == pytest.approx(gradient_norm(plain) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+def test_the_optimizers_own_step_unscales_and_clips_too(tmp_path, kind):
+    config = {"optimizer": {"type": kind}, "gradient_clipping": 0.01}
+    config["fp16"] = {"enabled": True, "loss_scale": 256}
+    engines = [start(tmp_path, mlp(depth=2), **config) for _ in range(2)]
+    for engine, stepper in zip(engines, (engines[0], engines[1].optimizer), strict=True):
+        engine.backward(loss_of(engine, 0, dtype=torch.float16))
+        stepper.step()
+    assert engines[1].get_global_grad_norm() == engines[0].get_global_grad_norm() > 0.01
+    assert_same_weights(engines[1].module, engines[0].module)
 
 
 def test_engines_from_one_config_share_a_store_until_the_last_closes(tmp_path):

@@ -141,6 +141,16 @@ def test_contradictions_name_both_sides(tmp_path):
         trainer_for(tmp_path, config=config)
 
 
+def test_the_config_is_never_silently_ignored(tmp_path):
+    args = hf.TrainingArguments(tmp_path, deepspeed={"gradient_clipping": "auto"})
+    with pytest.raises(swapstore.ConfigError, match="TrainerMixin"):
+        transformers.Trainer(model_of(), args)
+    for each in (args, transformers.TrainingArguments(tmp_path, bf16_full_eval=True, use_cpu=True)):
+        each.deepspeed = auto_config(tmp_path)
+        trainer = hf.Trainer(model_of(), each)
+        assert trainer.store.stats().drives and trainer.model.dtype == torch.float32
+
+
 def test_the_command_line_and_no_config_at_all(tmp_path):
     parser = transformers.HfArgumentParser(hf.TrainingArguments)
     (tmp_path / "config.json").write_text(json.dumps(auto_config(tmp_path)))

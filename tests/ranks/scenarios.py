@@ -1,5 +1,6 @@
 """Run under torchrun. Each scenario compares the ranks with one plain process, or raises."""
 
+import copy
 import runpy
 import sys
 from pathlib import Path
@@ -134,17 +135,29 @@ def zero_init_writes_one_copy_and_weights_can_be_gathered(folder):
     assert drawn == torch.rand(1)
     if dist.get_rank():
         assert store_of(model.parameters()).stats().stored_bytes == 0
-        with pytest.raises(swapstore.SwapError, match="initialize"):
-            model(ids_of(0))
+        for use in (
+            model,
+            copy.deepcopy(model),
+            lambda _: plain.load_state_dict(model.state_dict()),
+        ):
+            with pytest.raises(RuntimeError, match="Only rank 0"):
+                use(ids_of(0))
+        plain = Net()
     engine, _, loader, _ = swapstore.initialize(model=model, training_data=range(12), config=config)
     assert len(loader) == 12 // dist.get_world_size()
+    with torch.inference_mode():
+        model(ids_of(0))
+    model.load_state_dict(plain.state_dict())
     weight = model.head.weight
     with swapstore.zero.GatheredParameters([weight], modifier_rank=1):
         assert_same(model.embedding.weight, plain.head.weight)
         if dist.get_rank() == 1:
             model.head.weight.data[0] = 0.5
             weight.data[-1].copy_(torch.ones(weight.shape[1]))
+            model.head.weight.data = model.head.weight.data * 2
+        model.head.load_state_dict(model.head.state_dict())
     plain.head.weight.data[0], plain.head.weight.data[-1] = 0.5, 1
+    plain.head.weight.data *= 2
     assert_matches(train(engine, range(2)).module, trained_plainly(range(2), plain), **CLOSE)
 
     engine.save_16bit_model(folder)
@@ -243,6 +256,52 @@ def one_ranks_trouble_is_every_ranks_error(folder):
     assert_matches(engine.module, before)
 
 
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.gain = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, task):
+        values = self.heads[task](torch.ones(4))
+        return (values * self.gain if task == 1 else values).square().sum()
+
+
+@scenario
+def ranks_that_use_different_parameters(folder):
+    config, ranks = config_for(folder, gradient_accumulation_steps=1), dist.get_world_size()
+    engine = swapstore.initialize(model=Heads(), config=config)[0]
+    engine.backward(engine(dist.get_rank()))
+    with pytest.raises(swapstore.SwapError, match="_no_split_modules"):
+        engine.step()
+
+    model, plain = Heads(), Heads()
+    model._no_split_modules = ["Heads"]
+    outside = [nn.Parameter(torch.tensor(1.0 + value)) for value in (dist.get_rank(), 0)]
+    ours, theirs = (
+        torch.optim.SGD([*m.parameters(), p], 0.1)
+        for m, p in zip((model, plain), outside, strict=True)
+    )
+    engine = swapstore.initialize(
+        model=model, optimizer=ours, config=config | {"gradient_clipping": 0}
+    )[0]
+    engine.backward(engine(dist.get_rank()) * outside[0])
+    engine.step()
+    (sum(map(plain, range(ranks))) * outside[1] / ranks).backward()
+    theirs.step()
+    assert_matches(model, plain, **CLOSE)
+    assert_same(*outside, **CLOSE)
+
+    hooked, tied = Heads(), Heads()
+    hooked.gain.register_hook(torch.zeros_like)
+    tied.heads[0].bias.data = tied.heads[1].bias.data
+    refused = {"register_hook": hooked, "shares": tied, "max_norm": nn.Embedding(4, 4, max_norm=1)}
+    for words, model in refused.items():
+        with pytest.raises(swapstore.ConfigError, match=words):
+            start(folder, model)
+
+
 @scenario
 def a_gan_on_two_engines(folder):
     """Batch norm would see other batches, so every rank gets the same images."""
@@ -320,7 +379,6 @@ def the_trainer(folder):
             learning_rate=1e-3,
             adam_epsilon=1e-6,
             weight_decay=0.1,
-            use_cpu=True,
             eval_strategy="steps",
             eval_steps=2,
             save_steps=2,

@@ -56,6 +56,11 @@ def _is_on(value: Any) -> bool:
     return any(_is_on(inner) for inner in value.values() if isinstance(inner, dict))
 
 
+def _is_asked_for(value: Any) -> bool:
+    """For a section that counts by being there."""
+    return bool(value) and not (isinstance(value, dict) and value.get("enabled") is False)
+
+
 def _above_one(*keys: str) -> Callable[[Any], bool]:
     def applies(value: Any) -> bool:
         sizes = [value.get(key) for key in keys] if isinstance(value, dict) else [value]
@@ -77,12 +82,13 @@ REFUSED: dict[str, Callable[[Any], bool]] = dict.fromkeys(_SWITCHES.split(), _is
     "gradient_allreduce_op": lambda value: str(value).lower() != "mean",
     "pipeline": _above_one("stages"),
     "sequence_parallel_size": _above_one(),
-    "sparse_attention": bool,
+    "sparse_attention": _is_asked_for,
     "tensor_parallel": _above_one("autotp_size", "tp_size"),
-    "weight_quantization": bool,
-    "zero_optimization.zenflow": lambda value: True,
+    "weight_quantization": _is_asked_for,
+    "zero_optimization.zenflow": lambda value: value == {} or _is_asked_for(value),
 }
 
+_BETAS = (0.9, 0.999)
 _TEXTS = ("nvme_path", "server")  # which may look like numbers, or be called "auto"
 
 
@@ -133,6 +139,10 @@ def _sort(given: dict[str, Any], model: type[Section], prefix: str, found: Sorte
             elif key == "params" and isinstance(value, dict):
                 found.auto += [f"{dotted}.{name}" for name in value if _is_auto(value[name])]
                 kept[key] = {name: item for name, item in value.items() if not _is_auto(item)}
+                if isinstance(betas := kept[key].get("betas"), list):
+                    betas[:2] = [
+                        d if b == "auto" else b for b, d in zip(betas, _BETAS, strict=False)
+                    ]
             else:
                 kept[key] = value
         elif dotted in REFUSED:
@@ -181,7 +191,7 @@ def _typed(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_typed, value))
     if isinstance(value, str):
-        word = value.strip().lower()
+        word = value.strip().removesuffix(",").lower()  # Hjson reads `True,` as text
         words = {"true": True, "false": False, "null": None, "auto": "auto"}
         if word in words:
             return words[word]

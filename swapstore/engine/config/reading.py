@@ -44,10 +44,15 @@ def _parse(raw: bytes, name: str) -> Mapping[str, Any]:
         # DeepSpeed reads Hjson too, which allows comments and trailing commas.
         parsed = hjson.loads(_decode(raw), object_pairs_hook=_refuse_repeats)
     except hjson.HjsonDecodeError as error:
-        raise ConfigError(f"{name}, line {error.lineno}: {error.msg}.") from error
+        raise ConfigError(
+            f"{name}, line {error.lineno}: {error.msg.replace(' %r', '')}."
+        ) from error
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
-    except (IndexError, OverflowError, ValueError) as error:
+    except IndexError:
+        last = len(raw.splitlines())
+        raise ConfigError(f"{name}, line {last}: it ends too soon. Is a /* left open?") from None
+    except (OverflowError, ValueError) as error:
         raise ConfigError(f"{name} cannot be parsed: {error}") from error
     if not isinstance(parsed, Mapping) or not parsed:
         raise ConfigError(f"{name} holds no settings.")
