@@ -39,6 +39,9 @@ missing_packages() {
         has c++ || printf ' g++'
         has prometheus && has promtool || printf ' prometheus'
         has systemd-analyze || printf ' systemd'
+        has git || printf ' git'
+        has qemu-aarch64 || printf ' qemu-user'
+        has aarch64-linux-gnu-gcc || printf ' gcc-aarch64-linux-gnu libc6-dev-arm64-cross'
     fi
     if [ "$purpose" = bench ]; then
         has fio || printf ' fio'

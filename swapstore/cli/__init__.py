@@ -3,6 +3,8 @@
 import typer
 
 from swapstore.cli.bench import bench
+from swapstore.cli.doctor import doctor
+from swapstore.cli.plan import plan
 from swapstore.cli.serve import serve
 from swapstore.cli.top import top
 from swapstore.cli.verify import verify
@@ -10,6 +12,8 @@ from swapstore.errors import SwapError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(bench)
+app.command()(plan)
+app.command()(doctor)
 app.command()(serve)
 app.command()(top)
 app.command()(verify)

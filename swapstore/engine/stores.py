@@ -35,7 +35,7 @@ def _open(config: Config) -> Store:
     if config.swapstore.server:
         return connect(config.swapstore.server)
     return Store(
-        [path.replace("{local_rank}", str(local_rank())) for path in config.nvme_paths] or None,
+        config.folders_for(local_rank()) or None,
         config.swapstore.host_memory,
         request_size=config.aio.block_size,
         queue_depth=config.aio.queue_depth or DEFAULT_QUEUE_DEPTH,

@@ -14,10 +14,14 @@ from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, take_in
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.aio.intake import PIECE
 from swapstore.errors import BudgetError, ConfigError, StorageError
-from swapstore.sizes import MIB
 from swapstore.store.arena import Arena
 from swapstore.store.blocks import Access, Block, Fate
-from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, choose_budget, choose_geometry
+from swapstore.store.budget import (
+    DEFAULT_QUEUE_DEPTH,
+    choose_budget,
+    choose_geometry,
+    prefetch_window,
+)
 from swapstore.store.demand import Demand
 from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.forecast import Need
@@ -36,7 +40,6 @@ FORKED = (
     "Pass ordinary copies of tensors (`.clone()`) to child processes"
 )
 _MAX_WORKERS = 16  # the update is bound by memory bandwidth well before this
-_MAX_WINDOW_PER_DRIVE = 256 * MIB
 
 
 class BlockStore:
@@ -75,7 +78,7 @@ class BlockStore:
         direct = "direct" if all(file.direct for file in files) else "buffered"
         self.io_method = f"{self.pipeline.backend}, {direct}" if files else "none"
 
-        window = min(self.capacity // 8, _MAX_WINDOW_PER_DRIVE * max(1, len(files)))
+        window = prefetch_window(self.capacity, len(files))
         update_window = max(3 * staging, 4 * workers * geometry.shard_size)
         pipeline, drives = self.pipeline, self.drives
         self._residency = residency = Residency(

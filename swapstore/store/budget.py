@@ -13,8 +13,10 @@ DEFAULT_QUEUE_DEPTH = 16
 _MAX_QUEUE_DEPTH = 1024
 _DEFAULT_REQUEST = 4 * MIB
 _MAX_REQUEST = 256 * MIB
+_UNLIMITED = 1 << 60
 _PAGE = 64 * KIB
 _STAGING_SLOTS = 12
+_MAX_WINDOW_PER_DRIVE = 256 * MIB
 
 
 def local_ranks() -> int:
@@ -60,10 +62,21 @@ def choose_geometry(
     return Geometry(alignment, page, shard, slots, queue_depth, padding)
 
 
+def prefetch_window(capacity: int, drives: int) -> int:
+    """The bytes of expected accesses that are kept in the pool."""
+    return min(capacity // 8, _MAX_WINDOW_PER_DRIVE * max(1, drives))
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """What the machine has to spare, or less if this process's cgroups allow less."""
     match = re.search(r"MemAvailable:\s*(\d+)", _read(root / "proc/meminfo"))
     available = int(match[1]) * KIB if match else os.sysconf("SC_AVPHYS_PAGES") * 4 * KIB
+    room = cgroup_room(root)
+    return available if room is None else min(available, room)
+
+
+def cgroup_room(root: Path = Path("/")) -> int | None:
+    rooms = []
     for controllers, path in re.findall(r"\d+:(.*?):/(.*)", _read(root / "proc/self/cgroup")):
         if controllers == "":
             mount, limit_file, usage_file = "", "memory.max", "memory.current"
@@ -78,8 +91,8 @@ def available_memory(root: Path = Path("/")) -> int:
             if limit.isdecimal() and usage.isdecimal():
                 cached = re.findall(r"inactive_file (\d+)", _read(folder / "memory.stat"))
                 reclaimable = int(cached[-1]) if cached else 0
-                available = min(available, int(limit) - int(usage) + reclaimable)
-    return max(0, available)
+                rooms.append(max(0, int(limit) - int(usage) + reclaimable))
+    return min((room for room in rooms if room < _UNLIMITED), default=None)
 
 
 def _read(path: Path) -> str:

@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,6 +14,7 @@ import yaml
 from configs import nvme_config
 from daemons import Daemon, eventually, metrics_text, scrape
 from oracle import loss_of, mlp, settled
+from programs import run, tool
 from store.raw import MIB, noise
 from typer.testing import CliRunner
 
@@ -24,18 +23,6 @@ from swapstore.cli import app
 from swapstore.cli.top import summarize
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-
-
-def tool(name):
-    if not (path := shutil.which(name)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-    return path
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
 
 
 def free_port():

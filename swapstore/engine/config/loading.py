@@ -1,7 +1,7 @@
 """`load_config`, and the filling of "auto" values."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,20 +24,23 @@ _in_use: WeakValueDictionary[str, Config] = WeakValueDictionary()
 
 def load_config(path_or_dict: Source) -> Config:
     """Reads and validates a DeepSpeed-style config, and logs the keys that will have no effect."""
-    if isinstance(path_or_dict, Config):
-        return path_or_dict
-    keys = sort_keys(read_config(path_or_dict))
-    if keys.refused:
-        raise ConfigError(
-            f"The config asks for {', '.join(keys.refused)}, which swapstore does not support. "
-            "Ignoring that would change the results, so remove it or turn it off."
-        )
-    config = _validate(keys.settings | {"auto": sorted(keys.auto)}, _unknown(keys))
-    config.batches(world_size())
+    return load_for(path_or_dict, world_size())
+
+
+def load_for(source: Source, ranks: int) -> Config:
+    if isinstance(source, Config):
+        return source
+    keys, config = _read(source)
+    config.batches(ranks)
     known = _in_use.setdefault(repr((keys, config)), config)
-    if known is config:
-        _report(keys, config)
+    for text, matters in _remarks(keys, config) if known is config else ():
+        logger.warning(text) if matters else announce(f"swapstore: {text}")
     return known
+
+
+def remarks_on(source: Source) -> list[tuple[str, bool]]:
+    """What loading it logs, and whether each is a warning."""
+    return list(_remarks(*_read(source)))
 
 
 def fill(config: Config, values: Mapping[str, Any]) -> Config:
@@ -50,6 +53,16 @@ def fill(config: Config, values: Mapping[str, Any]) -> Config:
             section = section.setdefault(parent, {})
         section[key] = value
     return _validate(settings | {"auto": [key for key in config.auto if key not in values]})
+
+
+def _read(source: Source) -> tuple[Sorted, Config]:
+    keys = sort_keys(read_config(source))
+    if keys.refused:
+        raise ConfigError(
+            f"The config asks for {', '.join(keys.refused)}, which swapstore does not support. "
+            "Ignoring that would change the results, so remove it or turn it off."
+        )
+    return keys, _validate(keys.settings | {"auto": sorted(keys.auto)}, _unknown(keys))
 
 
 def _validate(settings: dict[str, Any], unknown: str = "") -> Config:
@@ -80,19 +93,18 @@ def _unknown(keys: Sorted) -> str:
     return ", ".join(described) + (f" and {more:,} more" if more else "")
 
 
-def _report(keys: Sorted, config: Config) -> None:
+def _remarks(keys: Sorted, config: Config) -> Iterator[tuple[str, bool]]:
     if keys.unknown:
-        logger.warning("Ignoring unknown config keys: %s", _unknown(keys))
+        yield f"Ignoring unknown config keys: {_unknown(keys)}", True
     if keys.ignored:
-        logger.warning("Ignoring %s: swapstore has no such reports.", ", ".join(keys.ignored))
+        yield f"Ignoring {', '.join(keys.ignored)}: swapstore has no such reports.", True
     if config.swapstore.server and (config.nvme_paths or config.swapstore.host_memory):
-        logger.warning("With swapstore.server, the service's own drives and host_memory apply.")
+        yield "With swapstore.server, the service's own drives and host_memory apply.", True
     for name, section in config.zero_optimization.offloads().items():
         if unused := [path for path in section.nvme_path if path not in config.nvme_paths]:
-            logger.warning(
-                'zero_optimization.%s.nvme_path (%s) is not used, because its device is "%s". '
-                'Set it to "nvme" to swap there.',
-                *(name, ", ".join(map(repr, unused)), section.device),
+            text = (
+                f"zero_optimization.{name}.nvme_path ({', '.join(map(repr, unused))}) is not used"
             )
+            yield f'{text}, because its device is "{section.device}" and not "nvme".', True
     if keys.not_needed:
-        announce(f"swapstore: these config keys are not needed: {', '.join(keys.not_needed)}")
+        yield f"These config keys are not needed: {', '.join(keys.not_needed)}", False

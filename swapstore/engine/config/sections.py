@@ -180,6 +180,9 @@ class Config(Section):
         sections = self.zero_optimization.offloads().values()
         return list(dict.fromkeys(p for s in sections if s.device == "nvme" for p in s.nvme_path))
 
+    def folders_for(self, local_rank: int) -> list[str]:
+        return [path.replace("{local_rank}", str(local_rank)) for path in self.nvme_paths]
+
     def auto_in(self, section: str) -> set[str]:
         parts = (key.rpartition(".") for key in self.auto)
         return {name for parent, _, name in parts if parent == section}

@@ -1,0 +1,109 @@
+"""What `plan` needs to know about a model, from its config or from a parameter count alone."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from swapstore.errors import ConfigError
+
+_COUNT = re.compile(r"(\d[\d_,]{0,30}(?:\.\d{0,9})?(?:e\+?\d{1,2})?)\s*([kmbt]?)")
+_MOST_PARAMETERS = 1e14
+_MOST_LAYERS = 4096
+_PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Sizes are in elements."""
+
+    parameters: int
+    tensors: int
+    largest: int
+    largest_untiled: int  # of the tensors that have to fit in the pool whole
+    looked_up: int  # an embedding that is not tied, which backward does not read
+    linear_edges: int  # inputs plus outputs, over the linear layers that LoRA would adapt
+    layers: int
+    hidden: int
+    intermediate: int
+    vocabulary: int
+    precision: str = "fp32"
+
+
+def outline_of(model: str) -> Outline:
+    if match := _COUNT.fullmatch(model.strip().lower()):
+        count = float(match[1].replace(",", "").replace("_", "")) * 1000 ** " kmbt".index(
+            match[2] or " "
+        )
+        if not 1000 <= count <= _MOST_PARAMETERS:
+            raise ConfigError(f"{model!r} is not between a thousand and 100T parameters.")
+        return _typical(round(count))
+    return _from_transformers(model)
+
+
+def _typical(parameters: int) -> Outline:
+    """A transformer of the usual proportions: 12 h² parameters a layer, and h / 128 layers."""
+    hidden = round((parameters * 128 / 12) ** (1 / 3))
+    layers = max(1, round(parameters / (12 * hidden**2)))
+    vocabulary = min(32_000, parameters // (4 * hidden) + 1)
+    intermediate = hidden * 8 // 3
+    return Outline(
+        parameters,
+        tensors=9 * layers + 3,
+        largest=min(parameters, hidden * max(vocabulary, intermediate)),
+        largest_untiled=0,
+        looked_up=0,
+        linear_edges=layers * (11 * hidden + 3 * intermediate),
+        layers=layers,
+        hidden=hidden,
+        intermediate=intermediate,
+        vocabulary=vocabulary,
+    )
+
+
+def _from_transformers(name: str) -> Outline:
+    """Fetches the config alone, and builds the model on the meta device."""
+    from swapstore.hf.pretrained import require_transformers
+
+    require_transformers()
+    import torch
+    import transformers
+
+    from swapstore.hf.checkpoint import architecture_of, read_config
+
+    try:
+        config = read_config(name, {"trust_remote_code": False})
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"{name!r} is neither a parameter count, such as 7B, nor a model whose config can be "
+            f"read: {str(error).splitlines()[0]}"
+        ) from None
+    text = config.get_text_config()
+    if (layers := _first(text, "num_hidden_layers", "num_layers")) > _MOST_LAYERS:
+        raise ConfigError(f"{name!r} has over {_MOST_LAYERS} layers. Give its parameter count.")
+    with torch.device("meta"):
+        loader = architecture_of(name, config) if config.architectures else transformers.AutoModel
+        model = getattr(loader, "_from_config", None) or loader.from_config
+        model = model(config)
+    parameters, head = list(model.parameters()), model.get_output_embeddings()
+    tables = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
+    linear = torch.nn.Linear, transformers.pytorch_utils.Conv1D
+    hidden = _first(text, "hidden_size", "d_model")
+    return Outline(
+        parameters=sum(p.numel() for p in parameters),
+        tensors=len(parameters),
+        largest=max(p.numel() for p in parameters),
+        largest_untiled=max((p.numel() for p in parameters if p.dim() > 2), default=0),
+        looked_up=sum(t.numel() for t in set(tables) if t is not getattr(head, "weight", None)),
+        linear_edges=sum(
+            sum(m.weight.shape) for m in model.modules() if isinstance(m, linear) and m is not head
+        ),
+        layers=layers or 1,
+        hidden=hidden,
+        intermediate=_first(text, "intermediate_size", "d_ff", "ffn_dim") or 4 * hidden,
+        vocabulary=0 if head is None else _first(text, "vocab_size"),
+        precision=_PRECISIONS.get(str(config.dtype), "fp32"),
+    )
+
+
+def _first(config: Any, *names: str) -> int:
+    return next((v for name in names if isinstance(v := getattr(config, name, None), int)), 0)

@@ -1,0 +1,177 @@
+"""`swapstore plan`: options and output. `sizing` does the arithmetic."""
+
+import enum
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from swapstore.sizes import format_size, parse_size
+
+_DAY = 86_400
+
+
+class Precision(enum.StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+def _count(text: str, most: int) -> Any:
+    return typer.Option(min=1, max=most, help=text, show_default=False)
+
+
+def plan(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face name or folder, or a count such as 7B.")
+    ],
+    config: Annotated[Path | None, typer.Option(help="Take defaults from this config.")] = None,
+    precision: Annotated[Precision | None, typer.Option(help="By default the model's.")] = None,
+    lora: Annotated[
+        int | None, _count("Train LoRA of this rank on every linear layer.", 4096)
+    ] = None,
+    ranks: Annotated[int, _count("Ranks on the node; by default 1.", 65536)] = 1,
+    batch: Annotated[int | None, _count("Sequences in a rank's micro-batch.", 1 << 20)] = None,
+    sequence_length: Annotated[int, _count("By default 1024.", 1 << 24)] = 1024,
+    accumulation: Annotated[int | None, _count("Micro-batches in a step.", 1 << 20)] = None,
+    checkpointing: Annotated[bool, typer.Option("--checkpointing", help="Of gradients.")] = False,
+    host_memory: Annotated[
+        str | None, typer.Option(help="Each rank's pool; by default the recommended one.")
+    ] = None,
+    drives: Annotated[int | None, _count("By default the config's, or 1.", 64)] = None,
+    bandwidth: Annotated[str, typer.Option(help="Of a drive, a second, mixed.")] = "3GB",
+    endurance: Annotated[
+        str, typer.Option(help="The writes that a drive is rated for.")
+    ] = "1200TB",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Will it fit, and how fast? Nothing is allocated, and only a model's config is fetched."""
+    from swapstore.cli import sizing
+    from swapstore.cli.outline import outline_of
+    from swapstore.store.budget import available_memory, choose_budget
+
+    speed, rated = parse_size(bandwidth, "--bandwidth"), parse_size(endurance, "--endurance")
+    given = _from_config(config, ranks) if config else {}
+    wanted = host_memory or given.get("host_memory")
+    budget = wanted and choose_budget(wanted, has_drives=True)
+    outline, folders = outline_of(model), given.get("folders", [])
+    job = sizing.Job(
+        outline,
+        precision=str(precision or given.get("precision") or outline.precision),
+        lora_rank=lora or 0,
+        ranks=ranks,
+        drives=drives or len(folders) or 1,
+        batch=batch or given.get("batch", 1),
+        sequence=sequence_length,
+        accumulation=accumulation or given.get("accumulation", 1),
+        checkpointing=checkpointing,
+    )
+    available = available_memory()
+    recommended = sizing.recommended_budget(job, available)
+    budget = budget or recommended
+    disk, read, written = sizing.traffic(job, budget)
+    seconds = (read + written) / (speed * job.drives)
+    daily = written / seconds * _DAY / job.drives if written else 0
+    result = {
+        "parameters": outline.parameters,
+        "trained_parameters": job.trained,
+        "precision": job.precision,
+        "ranks": ranks,
+        "drives": job.drives,
+        "state_bytes": sizing.state_bytes(job),
+        "disk_bytes": disk,
+        "free_disk_bytes": _free_space(folders),
+        "host_memory": budget,
+        "smallest_host_memory": sizing.smallest_budget(job),
+        "recommended_host_memory": recommended,
+        "outside_pool_bytes": sizing.outside_pool(job),
+        "activation_bytes": sizing.activations(job),
+        "available_memory_bytes": available,
+        "read_bytes_per_step": read,
+        "written_bytes_per_step": written,
+        "bandwidth_gb_s": speed / 1e9,
+        "step_seconds": seconds,
+        "tb_written_per_day": daily / 1e12,
+        "endurance_days": rated / daily if daily else None,
+    }
+    problems = _problems(result, ram_only=bool(given.get("ram_only")) and not drives)
+    result |= {"fits": not problems, "problems": problems}
+    typer.echo(json.dumps(result, indent=2)) if as_json else _show(result)
+
+
+def _from_config(path: Path, ranks: int) -> dict[str, Any]:
+    from swapstore.engine.config.loading import load_for
+
+    config = load_for(path, ranks)
+    _, micro, accumulation = config.batches(ranks)
+    return {
+        "precision": None if config.precision == "fp32" else config.precision,
+        "host_memory": config.swapstore.host_memory,
+        "folders": [*{f for rank in range(ranks) for f in config.folders_for(rank)}],
+        "ram_only": not (config.nvme_paths or config.swapstore.server),
+        "batch": micro,
+        "accumulation": accumulation,
+    }
+
+
+def _free_space(folders: list[str]) -> int | None:
+    existing = (next(p for p in (Path(f), *Path(f).parents) if os.path.exists(p)) for f in folders)
+    by_device = {path.stat().st_dev: shutil.disk_usage(path).free for path in existing}
+    return sum(by_device.values()) if by_device else None
+
+
+def _problems(plan: dict[str, Any], ram_only: bool) -> list[str]:
+    memory = plan["ranks"] * (plan["host_memory"] + plan["outside_pool_bytes"])
+    free, disk = plan["free_disk_bytes"], plan["disk_bytes"]
+    problems = {
+        "The pool is below the smallest.": plan["host_memory"] < plan["smallest_host_memory"],
+        f"It needs {format_size(memory)} of RAM besides activations, and this machine has "
+        f"{format_size(plan['available_memory_bytes'])} available.": (
+            memory > plan["available_memory_bytes"]
+        ),
+        f"The drives have {format_size(free or 0)} free.": free is not None and disk > free,
+        'The state is larger than the pool, and the config has no "nvme" device.': ram_only
+        and disk,
+    }
+    return [problem for problem, applies in problems.items() if applies]
+
+
+def _show(plan: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    size = {key: format_size(value) for key, value in plan.items() if type(value) is int}
+    each = " for each rank" * (plan["ranks"] > 1)
+    rows = {
+        "Model": f"{plan['parameters']:,} parameters in {plan['precision']}, "
+        f"{plan['trained_parameters']:,} trained by AdamW",
+        "Training state": size["state_bytes"],
+        "Disk needed": size["disk_bytes"] if plan["disk_bytes"] else "none: it all stays in RAM",
+        f"Pool{each}": f"{size['host_memory']} (smallest {size['smallest_host_memory']}, "
+        f"recommended here {size['recommended_host_memory']})",
+        f"Outside the pool{each}": f"about {size['outside_pool_bytes']}, and torch itself",
+        f"Activations{each}": f"about {size['activation_bytes']}, on the GPU if there is one",
+    }
+    if plan["disk_bytes"]:
+        rows["Traffic a step"] = (
+            f"{size['read_bytes_per_step']} read, {size['written_bytes_per_step']} written"
+        )
+        rows["A step takes"] = (
+            f"at least {plan['step_seconds']:.3g} s, on {plan['drives']} x "
+            f"{plan['bandwidth_gb_s']:.3g} GB/s"
+        )
+    if plan["endurance_days"]:
+        rows["Wear, at that pace"] = (
+            f"{plan['tb_written_per_day']:.3g} TB a day on a drive, "
+            f"its endurance in {plan['endurance_days']:,.1f} days"
+        )
+    unchecked = plan["disk_bytes"] and plan["free_disk_bytes"] is None
+    rows["Fits"] = " ".join(["no.", *plan["problems"]]) if plan["problems"] else "yes"
+    rows["Fits"] += ", given that much disk" * bool(plan["fits"] and unchecked)
+    table = Table(show_header=False)
+    for row in rows.items():
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False).print(table)

@@ -1,0 +1,108 @@
+"""The arithmetic of `swapstore plan`, for AdamW. docs/sizing.md explains it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from swapstore.aio.files import MIN_ALIGNMENT
+from swapstore.cli.outline import Outline
+from swapstore.sizes import KIB, MIB, round_up
+from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, choose_geometry, prefetch_window
+
+# Bytes a parameter: a weight or a gradient, and both moments with any master.
+_WIDTHS = {"fp32": (4, 8), "bf16": (2, 10), "fp16": (2, 12)}
+_LEAST_BUDGET = 64 * MIB  # for a few tiles and their staging
+_HEAP = 128 * MIB
+_PER_TENSOR = 64 * KIB
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Outline
+    precision: str
+    lora_rank: int
+    ranks: int
+    drives: int
+    batch: int
+    sequence: int
+    accumulation: int
+    checkpointing: bool
+
+    @property
+    def trained(self) -> int:
+        return self.lora_rank * self.model.linear_edges or self.model.parameters
+
+
+class _Kind(NamedTuple):
+    """Some of the state, and how often a step reads and writes it if it is not in the pool."""
+
+    nbytes: float
+    reads: float
+    writes: float
+
+
+class Traffic(NamedTuple):
+    disk: int
+    read: int
+    written: int
+
+
+def state_bytes(job: Job) -> int:
+    return round(sum(kind.nbytes for kind in _kinds(job)))
+
+
+def traffic(job: Job, budget: int) -> Traffic:
+    """Over all ranks, each with that budget. The pool keeps what would cost most to move."""
+    geometry = choose_geometry(budget, MIN_ALIGNMENT, job.drives, None, DEFAULT_QUEUE_DEPTH)
+    capacity = budget - geometry.staging_bytes
+    if state_bytes(job) <= capacity * job.ranks:
+        return Traffic(0, 0, 0)
+    room = (capacity - prefetch_window(capacity, job.drives) / 2) * job.ranks
+    read = written = 0.0
+    for kind in sorted(_kinds(job), key=lambda kind: -(kind.reads + kind.writes)):
+        swapped, room = max(0, kind.nbytes - room), max(0, room - kind.nbytes)
+        read, written = read + swapped * kind.reads, written + swapped * kind.writes
+    return Traffic(state_bytes(job), round(read), round(written))
+
+
+def smallest_budget(job: Job) -> int:
+    whole = 2 * job.model.largest_untiled * _WIDTHS[job.precision][0] // job.ranks
+    return max(_LEAST_BUDGET, round_up(whole * 10 // 9, MIB))
+
+
+def recommended_budget(job: Job, available: int) -> int:
+    """All of a rank's state if half of the spare RAM holds that; and never so little that the
+    largest weight leaves no room to fetch ahead."""
+    everything = state_bytes(job) // job.ranks * 10 // 9 + _LEAST_BUDGET
+    spare = available // job.ranks - outside_pool(job)
+    ahead = 8 * job.model.largest * _WIDTHS[job.precision][0] // job.ranks
+    return round_up(max(smallest_budget(job), min(everything, max(ahead, spare // 2))), MIB)
+
+
+def outside_pool(job: Job) -> int:
+    """For each rank: fresh gradients, the heap's slack, bookkeeping and gathered weights."""
+    model, width = job.model, _WIDTHS[job.precision][0]
+    gathered = 2 * (model.largest + model.parameters // model.layers) * (job.ranks > 1)
+    return _HEAP + _PER_TENSOR * model.tensors + 2 * width * (model.largest + gathered)
+
+
+def activations(job: Job) -> int:
+    """For each rank, with attention that does not keep its scores."""
+    model, width = job.model, _WIDTHS[job.precision][0]
+    layer = 14 * model.hidden + 4 * model.intermediate
+    kept = model.layers * model.hidden + layer if job.checkpointing else model.layers * layer
+    return job.batch * job.sequence * (width * kept + 12 * model.vocabulary)
+
+
+def _kinds(job: Job) -> list[_Kind]:
+    model, passes = job.model, job.accumulation
+    width = _WIDTHS[job.precision][0]
+    trained_width, moments = _WIDTHS["fp32" if job.lora_rank else job.precision]
+    # The update reads a weight and leaves it for the first forward pass.
+    writes = 0 if job.lora_rank else 1
+    kinds = [
+        _Kind((model.parameters - model.looked_up) * width, 2 * passes, writes),
+        _Kind(model.looked_up * width, passes, writes),
+        _Kind(job.trained * trained_width, passes, passes),
+        _Kind(job.trained * moments, 1, 1),
+    ]
+    return kinds + [_Kind(job.trained * trained_width, 2 * passes, 1)] * bool(job.lora_rank)

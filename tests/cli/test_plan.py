@@ -1,0 +1,103 @@
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from configs import nvme_config
+from oracle import settled
+from typer.testing import CliRunner
+
+import swapstore
+from swapstore.cli import app
+
+SHAPE = transformers.LlamaConfig(
+    vocab_size=512,
+    hidden_size=256,
+    intermediate_size=704,
+    num_hidden_layers=12,
+    num_attention_heads=4,
+    architectures=["LlamaForCausalLM"],
+)
+
+
+def plan(*arguments):
+    result = CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
+    return json.loads(result.output) if "--json" in arguments else result.output
+
+
+@pytest.mark.parametrize(
+    ("precision", "budget", "accumulation", "lora"),
+    [
+        ("fp32", "16MiB", 1, 0),
+        ("fp32", "64MiB", 1, 0),
+        ("bf16", "16MiB", 2, 0),
+        ("fp16", "16MiB", 1, 0),
+        ("fp32", "16MiB", 1, 8),
+        ("fp32", "256MiB", 1, 0),
+    ],
+)
+def test_disk_and_traffic_are_within_a_tenth_of_a_real_run(
+    tmp_path, precision, budget, accumulation, lora
+):
+    config = nvme_config(tmp_path, gradient_accumulation_steps=accumulation)
+    config |= {"swapstore": {"host_memory": budget}}
+    config |= {precision: {"enabled": True, "loss_scale": 64}} if precision != "fp32" else {}
+    (tmp_path / "job.json").write_text(json.dumps(config))
+    SHAPE.save_pretrained(tmp_path)
+    planned = plan(
+        tmp_path, "--config", tmp_path / "job.json", "--json", *["--lora", lora] * bool(lora)
+    )
+
+    model = transformers.LlamaForCausalLM(SHAPE)
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=lora, target_modules="all-linear"))
+    ids, stats = torch.arange(4)[None], []
+    with swapstore.initialize(model=model, config=config)[0] as engine:
+        for step in range(5 * accumulation):
+            engine.backward(engine(input_ids=ids, labels=ids).loss)
+            stats += [settled(engine.store)] * (step % accumulation == 0)
+            engine.step()
+    assert planned["trained_parameters"] == sum(
+        p.numel() for p in model.parameters() if p.requires_grad
+    )
+    assert planned["state_bytes"] == pytest.approx(stats[-1].stored_bytes, rel=0.01)
+    assert planned["disk_bytes"] == pytest.approx(stats[-1].disk_bytes, rel=0.1)
+    read, written = (
+        (getattr(stats[4], name) - getattr(stats[2], name)) / 2
+        for name in ("read_bytes", "written_bytes")
+    )
+    assert planned["read_bytes_per_step"] == pytest.approx(read, rel=0.1)
+    assert planned["written_bytes_per_step"] == pytest.approx(written, rel=0.1, abs=0.03 * read)
+
+
+def test_a_parameter_count():
+    options = "--precision", "bf16", "--ranks", 8, "--drives", 4, "--bandwidth", "5GB", "--json"
+    planned = plan("70B", "--host-memory", "64GiB", *options)
+    assert (planned["parameters"], planned["state_bytes"]) == (70e9, 14 * 70e9)
+    moved = planned["read_bytes_per_step"] + planned["written_bytes_per_step"]
+    assert planned["step_seconds"] == pytest.approx(moved / 20e9)
+    assert planned["tb_written_per_day"] == pytest.approx(5e9 * 86400 / 2e12)
+    assert planned["endurance_days"] == pytest.approx(1200 / planned["tb_written_per_day"])
+    assert [plan(text, "--json")["parameters"] for text in ("1.5e9", "1,500 m")] == [1.5e9] * 2
+
+
+def test_what_does_not_fit_says_why(tmp_path):
+    for config, words in [
+        (nvme_config(tmp_path / "not yet"), "free"),
+        ({"train_batch_size": 1}, "nvme"),
+    ]:
+        (tmp_path / "job.json").write_text(json.dumps(config))
+        planned = plan("50T", "--config", tmp_path / "job.json", "--json")
+        assert not planned["fits"] and words in planned["problems"][-1]
+    assert not (tmp_path / "not yet").exists()
+    assert "all stays in RAM" in plan("1M") and "TB a day" in plan("7B", "--host-memory", "1GiB")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["/no/such/folder"], "neither"), (["0"], "between"), (["7B", "--bandwidth", "fast"], "fast")],
+)
+def test_bad_input_names_the_cause(arguments, words):
+    with pytest.raises(swapstore.ConfigError, match=words):
+        plan(*arguments)

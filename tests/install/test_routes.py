@@ -1,0 +1,72 @@
+"""Each way of installing, into an environment that has only the declared dependencies."""
+
+import os
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+from programs import run, tool
+
+ROOT = Path(__file__).parents[2]
+TRAIN = """
+import sys, torch, swapstore
+assert swapstore.__file__.startswith(sys.prefix)
+config = {
+    "optimizer": {"type": "AdamW"},
+    "zero_optimization": {"offload_param": {"device": "nvme", "nvme_path": "swap"}},
+    "swapstore": {"host_memory": "1MiB"},
+}
+model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(12)))
+engine, losses = swapstore.initialize(model=model, config=config)[0], []
+for _ in range(4):
+    losses.append(engine.backward(engine(torch.ones(128)).square().sum()).item())
+    engine.step()
+engine.save_checkpoint("run")
+assert losses[-1] < losses[0] and engine.store.stats().read_bytes
+try:
+    swapstore.hf.Trainer
+except swapstore.ConfigError as error:
+    print(error)
+"""
+
+
+@pytest.mark.timeout(900)
+def test_a_wheel_a_source_archive_and_git_each_install_and_train(tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    # What is committed, with nothing that a build has left in the checkout.
+    run(tool("git"), "clone", "--quiet", ROOT, source := tmp_path / "source")
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+    (wheel,), (archive,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
+    assert "-cp311-abi3-" in wheel.name
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "swapstore/py.typed" in names and sum(n.endswith(".abi3.so") for n in names) == 2
+
+    venv.create(tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    clean = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    install = [*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt"]
+    for route, compiler in ((wheel, "false"), (archive, "cc"), (f"git+file://{source}", "cc")):
+        run(*install, route, env=clean | {"CC": compiler})
+        assert "needs transformers" in run(python, "-c", TRAIN, cwd=tmp_path, env=clean)
+        assert "whole" in run(
+            tmp_path / "env/bin/swapstore", "verify", tmp_path / "run/global_step4"
+        )
+        run(*pip, "uninstall", "--yes", "swapstore")
+
+
+def test_the_build_needs_no_headers_of_libaio_or_cuda_and_no_particular_processor():
+    text = "".join(
+        path.read_text() for path in (ROOT / "native").rglob("*.[chp]*") if path.suffix != ".pyc"
+    )
+    assert "sw_adam_kernel" in text
+    assert not any(word in text for word in ("<libaio.h>", "<cuda", "-march", "-mavx"))
+
+
+def test_help_imports_nothing_slow():
+    imported = run(sys.executable, "-X", "importtime", "-m", "swapstore", "--help")
+    assert "doctor" in imported
+    assert not any(f" {name}\n" in imported for name in ("torch", "numpy", "pydantic", "msgspec"))
