@@ -2,6 +2,7 @@
 #
 #   make demo      fine-tune a model in a small pool; ARGS=--help lists the options
 #   make test      run the tests; ARGS goes to pytest
+#   make test-all  also repeat every scenario on the mock accelerator and through the service
 #   make test-gpu  run the tests that need CUDA; ARGS goes to pytest
 #   make sanitize  run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
 #   make soak      train on a faulty simulated disk for ten minutes; ARGS=--help
@@ -14,8 +15,8 @@ VENV ?= .venv
 ARGS ?=
 
 BIN := $(VENV)/bin
-# Many tests wait for a drive or a process, so there is one worker more than there are cores.
-WORKERS ?= $(shell expr $$(nproc) + 1)
+# Many tests wait for a drive or a process, so there are more workers than cores.
+WORKERS ?= $(shell expr $$(nproc) + 2)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.py native/*/*.[ch])
 # Removing a source file shows only in its folder's date.
@@ -23,7 +24,7 @@ SOURCES += $(sort $(dir $(wildcard native/*/*.c)))
 EXTENSIONS := $(wildcard swapstore/aio/_native*.so swapstore/kernels/_native*.so)
 IF_UNBUILT := $(if $(word 2,$(EXTENSIONS)),,unbuilt)
 
-.PHONY: demo test test-gpu sanitize soak bench lint clean system unbuilt
+.PHONY: demo test test-all test-gpu sanitize soak bench lint clean system unbuilt
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-hf
@@ -33,7 +34,11 @@ demo: $(VENV)/.installed-hf
 test: $(VENV)/.installed-dev
 	@sh scripts/system-packages.sh $(BIN)/python test
 	$(PYTEST) $(ARGS)
-	$(if $(ARGS),,$(PYTEST) -m mock tests/device tests/engine/test_training.py)
+	$(if $(ARGS),,$(PYTEST) -m mock tests/device)
+
+test-all: test
+	$(PYTEST) -m "repeat and not (mock or gpu)"
+	$(PYTEST) -m mock
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m gpu $(ARGS)

@@ -14,6 +14,28 @@ from swapstore.paging.backing import copy_limit
 from swapstore.paging.device.tier import Tier
 from swapstore.store.residency import Residency
 
+# They take minutes, so they start first.
+LONGEST = ("test_three_ranks", "test_a_wheel")
+ALWAYS_SERVED = ("test_training.py", "test_our_adam.py", "test_large.py", "test_resident.py")
+COSTLY_ON_THE_TWIN = ("test_random_programs", "test_bookkeeping_stays_bounded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        kind = variant_of(item).get("anywhere")
+        served = kind == "service" and item.path.name not in ALWAYS_SERVED
+        if served or (kind == "twin" and item.originalname in COSTLY_ON_THE_TWIN):
+            item.add_marker(pytest.mark.repeat)
+    longest = [item for item in items if item.name.startswith(LONGEST)]
+    for number, item in enumerate(longest):  # each worker begins with a stretch of the list
+        items.remove(item)
+        items.insert(number * len(items) // 3, item)
+
+
+def variant_of(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
 
 @pytest.fixture(autouse=True)
 def poison_vacated_memory(monkeypatch):
@@ -33,7 +55,7 @@ def open_store(request, tmp_path):
 
     In a test's "service" variant each is the only client of a daemon that runs on a thread.
     """
-    variant = getattr(getattr(request.node, "callspec", None), "params", {})
+    variant = variant_of(request.node)
     served = "service" in (variant.get("anywhere"), variant.get("either_store"))
     with contextlib.ExitStack() as stack:
 
@@ -66,9 +88,7 @@ def card(request, monkeypatch):
     yield from _computing_on(request, monkeypatch)
 
 
-@pytest.fixture(
-    params=["pool", "twin", pytest.param("service", marks=pytest.mark.served), *ON_ACCELERATORS]
-)
+@pytest.fixture(params=["pool", "twin", "service", *ON_ACCELERATORS])
 def anywhere(request, monkeypatch):
     """As `card`, and also the plain CPU, which computes in its own pool or the service's."""
     yield from _computing_on(request, monkeypatch)

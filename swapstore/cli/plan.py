@@ -132,7 +132,9 @@ def _problems(plan: dict[str, Any], ram_only: bool) -> list[str]:
         f"{format_size(plan['available_memory_bytes'])} available.": (
             memory > plan["available_memory_bytes"]
         ),
-        f"The drives have {format_size(free or 0)} free.": free is not None and disk > free,
+        f"The drives have {format_size(free or 0)} free.": disk
+        and free is not None
+        and plan["state_bytes"] > free,
         'The state is larger than the pool, and the config has no "nvme" device.': ram_only
         and disk,
     }
@@ -149,7 +151,9 @@ def _show(plan: dict[str, Any]) -> None:
         "Model": f"{plan['parameters']:,} parameters in {plan['precision']}, "
         f"{plan['trained_parameters']:,} trained by AdamW",
         "Training state": size["state_bytes"],
-        "Disk needed": size["disk_bytes"] if plan["disk_bytes"] else "none: it all stays in RAM",
+        "Disk needed": f"{size['disk_bytes']}; keep room for all of the state"
+        if plan["disk_bytes"]
+        else "none: it all stays in RAM",
         f"Pool{each}": f"{size['host_memory']} (smallest {size['smallest_host_memory']}, "
         f"recommended here {size['recommended_host_memory']})",
         f"Outside the pool{each}": f"about {size['outside_pool_bytes']}, and torch itself",

@@ -57,11 +57,13 @@ def traffic(job: Job, budget: int) -> Traffic:
     if state_bytes(job) <= capacity * job.ranks:
         return Traffic(0, 0, 0)
     room = (capacity - prefetch_window(capacity, job.drives) / 2) * job.ranks
+    # Fitted to real runs: of what the pool holds, this much never gets a place on disk.
+    disk = state_bytes(job) - room * (0.3 + 0.5 * room / state_bytes(job))
     read = written = 0.0
     for kind in sorted(_kinds(job), key=lambda kind: -(kind.reads + kind.writes)):
         swapped, room = max(0, kind.nbytes - room), max(0, room - kind.nbytes)
         read, written = read + swapped * kind.reads, written + swapped * kind.writes
-    return Traffic(state_bytes(job), round(read), round(written))
+    return Traffic(round(disk), round(read), round(written))
 
 
 def smallest_budget(job: Job) -> int:

@@ -34,8 +34,8 @@ def doctor(*arguments):
 
 def test_it_tries_everything_and_leaves_nothing(tmp_path):
     status, found = doctor(tmp_path / "new/[red]folder")
-    checks = "swapping,libaio,direct I/O,file system,drive,free space,huge pages,memory,locking,SIMD,CUDA"
-    assert (status, list(found)) == (0, checks.split(","))
+    checks = "swapping,libaio,direct I/O,file system,drive,free space,huge pages,memory,locking"
+    assert (status, list(found)) == (0, [*checks.split(","), "SIMD", "CUDA"])
     assert found["swapping"].startswith("ok") and found["SIMD"].startswith("ok")
     assert "[red]folder" in "".join(
         CliRunner().invoke(app, ["doctor", str(tmp_path / "[red]folder")]).output.split()
