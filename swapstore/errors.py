@@ -19,3 +19,16 @@ class StorageError(SwapError):
 
 class CorruptionError(StorageError):
     """Bytes read back are not the bytes that were written."""
+
+
+# The most specific first.
+_KINDS = (CorruptionError, StorageError, BudgetError, ConfigError, SwapError)
+
+
+def kind_of(error: BaseException) -> str:
+    """A name for sending to another process."""
+    return next((kind for kind in _KINDS if isinstance(error, kind)), SwapError).__name__
+
+
+def of_kind(name: str, message: str) -> SwapError:
+    return next((kind for kind in _KINDS if kind.__name__ == name), SwapError)(message)

@@ -36,14 +36,25 @@ def small_model():
 def test_python_snippets_run(page, tmp_path, monkeypatch, request, open_store):
     monkeypatch.chdir(tmp_path)
     small_model().save_pretrained("pretrained")
-    Path("config.json").write_text(json.dumps(nvme_config("swap", gradient_clipping="auto")))
+    Path("config.json").write_text(
+        json.dumps(nvme_config("swap", gradient_clipping="auto", optimizer={"type": "AdamW"}))
+    )
     model, batch = small_model(), {"input_ids": tokens(), "labels": tokens()}
     optimizer = swapstore.AdamW(model.parameters())
     names = {
-        "swapstore": swapstore, "torch": torch, "trl": trl, "fully_shard": fully_shard,
-        "MyModel": small_model, "model": model, "store": open_store(), "name": "pretrained",
-        "batch": batch, "loader": [batch] * 2, "dataset": [{k: v[0] for k, v in batch.items()}],
-        "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+        "swapstore": swapstore,
+        "torch": torch,
+        "trl": trl,
+        "fully_shard": fully_shard,
+        "MyModel": small_model,
+        "model": model,
+        "store": open_store(),
+        "name": "pretrained",
+        "batch": batch,
+        "loader": [batch] * 2,
+        "dataset": [{k: v[0] for k, v in batch.items()}],
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
         "step": 1,
     }
     stand_ins = {"/mnt/nvme": "swap", "8GiB": "1MiB", "HuggingFaceTB/SmolLM2-135M": "pretrained"}

@@ -35,10 +35,9 @@ class Team:
         try:
             yield
         except Exception as error:
-            ours = isinstance(error, SwapError)
-            kinds = (kind.__name__ for kind in type(error).__mro__ if kind.__name__ in vars(errors))
-            self.exchange((next(kinds), str(error)) if ours else ("SwapError", repr(error)))
+            message = str(error) if isinstance(error, SwapError) else repr(error)
+            self.exchange((errors.kind_of(error), message))
             raise
         for rank, failure in enumerate(self.exchange(())):
             if failure:
-                raise vars(errors)[failure[0]](f"On rank {rank}: {failure[1]}")
+                raise errors.of_kind(failure[0], f"On rank {rank}: {failure[1]}")

@@ -58,7 +58,8 @@ def traffic(job: Job, budget: int) -> Traffic:
         return Traffic(0, 0, 0)
     room = (capacity - prefetch_window(capacity, job.drives) / 2) * job.ranks
     # Fitted to real runs: of what the pool holds, this much never gets a place on disk.
-    disk = state_bytes(job) - room * (0.3 + 0.5 * room / state_bytes(job))
+    spared = 0 if job.lora_rank else room * (0.3 + 0.5 * room / state_bytes(job))
+    disk = state_bytes(job) - spared
     read = written = 0.0
     for kind in sorted(_kinds(job), key=lambda kind: -(kind.reads + kind.writes)):
         swapped, room = max(0, kind.nbytes - room), max(0, room - kind.nbytes)

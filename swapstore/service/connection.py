@@ -104,7 +104,7 @@ class Connection(Shield):
             raise
         if isinstance(reply, m.Failure):
             self.raise_if_closed()
-            raise vars(errors).get(reply.kind, StorageError)(reply.message)
+            raise errors.of_kind(reply.kind, reply.message)
         assert done
         return done
 

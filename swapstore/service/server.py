@@ -194,8 +194,7 @@ class Server:
         try:
             return client.session.answer(request, buffer, self._buffer_bytes)
         except SwapError as error:
-            kind = next(k.__name__ for k in type(error).__mro__ if k.__name__ in vars(errors))
-            return m.Failure(kind, str(error).encode(errors="replace").decode())
+            return m.Failure(errors.kind_of(error), str(error).encode(errors="replace").decode())
 
     def _welcome(self, channel: Channel, name: str, fd: int) -> None:
         store = self._store
