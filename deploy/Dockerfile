@@ -13,7 +13,8 @@ RUN python -m venv /opt/swapstore \
 
 FROM python:3.12-slim-bookworm
 RUN apt-get update && apt-get install --yes --no-install-recommends libaio1 \
-    && rm -r /var/lib/apt/lists/*
+    && rm -r /var/lib/apt/lists/* \
+    && install --directory --owner 1000 --group 1000 /nvme /run/swapstore
 COPY --from=build /opt/swapstore /opt/swapstore
 USER 1000:1000
 ENTRYPOINT ["/opt/swapstore/bin/swapstore"]

@@ -16,7 +16,7 @@ from swapstore.store.residency import Residency
 
 # They take minutes, so they start first.
 LONGEST = ("test_three_ranks", "test_a_wheel")
-ALWAYS_SERVED = ("test_training.py", "test_our_adam.py", "test_large.py", "test_resident.py")
+ALWAYS_SERVED = ("test_training.py", "test_our_adam.py", "test_resident.py")
 COSTLY_ON_THE_TWIN = ("test_random_programs", "test_bookkeeping_stays_bounded")
 
 

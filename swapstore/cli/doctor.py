@@ -36,7 +36,9 @@ def doctor(
     folders = [str(path)] if path else settings.folders_for(0) if settings else [os.getcwd()]
     with borrowed_folders(list(map(Path, folders))):
         findings += [finding for folder in folders for finding in probes.of_drive(folder)]
-    findings += probes.of_machine(settings.swapstore.host_memory if settings else None)
+    findings += probes.of_machine(
+        settings.swapstore.host_memory if settings else None, bool(folders)
+    )
     works = all(finding.status != "error" for finding in findings)
     if as_json:
         typer.echo(json.dumps({"ok": works, "findings": [f._asdict() for f in findings]}, indent=2))

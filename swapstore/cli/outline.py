@@ -72,18 +72,22 @@ def _from_transformers(name: str) -> Outline:
 
     try:
         config = read_config(name, {"trust_remote_code": False})
-    except (OSError, ValueError) as error:
+    except Exception as error:  # transformers has many kinds
         raise ConfigError(
             f"{name!r} is neither a parameter count, such as 7B, nor a model whose config can be "
-            f"read: {str(error).splitlines()[0]}"
+            f"read: {str(error).partition(chr(10))[0]}"
         ) from None
     text = config.get_text_config()
     if (layers := _first(text, "num_hidden_layers", "num_layers")) > _MOST_LAYERS:
         raise ConfigError(f"{name!r} has over {_MOST_LAYERS} layers. Give its parameter count.")
-    with torch.device("meta"):
-        loader = architecture_of(name, config) if config.architectures else transformers.AutoModel
-        model = getattr(loader, "_from_config", None) or loader.from_config
-        model = model(config)
+    loader = architecture_of(name, config) if config.architectures else transformers.AutoModel
+    try:
+        with torch.device("meta"):
+            model = (getattr(loader, "_from_config", None) or loader.from_config)(config)
+    except Exception as error:
+        raise ConfigError(
+            f"No model can be built from the config of {name!r}: {error!r:.300}"
+        ) from None
     parameters, head = list(model.parameters()), model.get_output_embeddings()
     tables = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
     linear = torch.nn.Linear, transformers.pytorch_utils.Conv1D

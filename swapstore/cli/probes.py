@@ -67,8 +67,8 @@ def of_drive(folder: str) -> Iterator[Finding]:
     yield _graded("free space", format_size(free), room if free < 16 * GIB else None)
 
 
-def of_machine(host_memory: int | None) -> Iterator[Finding]:
-    budget = choose_budget(host_memory, has_drives=True)
+def of_machine(host_memory: int | None, has_drives: bool) -> Iterator[Finding]:
+    budget = choose_budget(host_memory, has_drives)
     yield _huge_pages()
     available, room = available_memory(), cgroup_room()
     limit = "no cgroup limit" if room is None else f"the cgroup leaves {format_size(room)}"

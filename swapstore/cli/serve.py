@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from swapstore.errors import ConfigError
 from swapstore.log import logger
 from swapstore.sizes import format_size, parse_size
 
@@ -37,9 +38,15 @@ def serve(
     from swapstore.service import sockets
     from swapstore.service.server import Server, notify_systemd
     from swapstore.store import BlockStore
+    from swapstore.store.budget import available_memory
 
     logging.basicConfig(format="swapstore: %(message)s", level=logging.INFO)
     limit = None if client_limit is None else parse_size(client_limit, "--client-limit")
+    if host_memory and parse_size(host_memory, "--host-memory") > (spare := available_memory()):
+        raise ConfigError(
+            f"--host-memory is {host_memory}, all of which the service would take at once, and "
+            f"{format_size(spare)} is available."
+        )
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with contextlib.ExitStack() as stack:

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,7 @@ from prometheus_client.registry import Collector
 from swapstore import kernels
 from swapstore.aio import LEAST_LATENCY_SECONDS
 from swapstore.errors import SwapError
-from swapstore.store import Blocks, Stats
+from swapstore.store import Blocks, BlockStore, Stats
 from swapstore.store.protocol import open_stores
 
 # By name: the field of `Stats`, and the help. A name that ends in _total is a counter.
@@ -76,7 +77,10 @@ def _current_stats() -> dict[str, Stats]:
     stats = {}
     for store in stores:
         with contextlib.suppress(SwapError):  # it has just closed
-            stats[str(_labels[store])] = store.stats()
+            values = store.stats()
+            # A client's stalls are its own, and must not be divided among the service's clients.
+            is_client = not isinstance(store, BlockStore)
+            stats[str(_labels[store])] = replace(values, clients=0) if is_client else values
     return stats
 
 

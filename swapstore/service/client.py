@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import os
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from swapstore.aio import Kernel, take_in
@@ -16,8 +16,7 @@ from swapstore.service import sockets
 from swapstore.service.connection import Connection, Lane
 from swapstore.sizes import round_up
 from swapstore.store import Access, Stats, Store, Update
-from swapstore.store.blockstore import FORKED, stall_label
-from swapstore.store.protocol import open_stores
+from swapstore.store.protocol import FORKED, open_stores
 
 _PREFETCHED_AT_ONCE = 256
 
@@ -54,10 +53,13 @@ class RemoteLease:
     def request(self, request: m.Lease | m.Copy) -> m.Done:
         connection = self._connection
         self._lane = connection.take_lane()
+        connection.leases.add(self._number)
         try:
             done = connection.ask(self._lane, request, undo=m.Release(self._number, failed=True))
             self.offsets = done.offsets
         finally:
+            if self.offsets is None:
+                connection.forget_lease(self._number)
             if self.offsets is None or getattr(request, "lasting", False):
                 self._give_back_lane()
         return done
@@ -81,6 +83,7 @@ class RemoteLease:
         if self.offsets is not None:
             self.offsets, sums = None, b"" if self.sums is None else self.sums.tobytes()
             self._connection.notes.append(m.Release(self._number, failed, sums))
+            self._connection.forget_lease(self._number)
 
     def _give_back_lane(self) -> None:
         lane, self._lane = self._lane, None
@@ -100,7 +103,6 @@ class RemoteBlocks:
         self.folders = list(map(os.fsdecode, welcome.folders))
         self.io_method = f"{welcome.io_method}, by the service"
         self.on_close = contextlib.ExitStack()
-        self.stall_label: Callable[[], contextlib.AbstractContextManager[object]] = stall_label
         self._connection = connection
         self._notes = connection.notes
         self._numbers = itertools.count()
@@ -123,11 +125,13 @@ class RemoteBlocks:
         return block
 
     def free(self, block: RemoteBlock) -> None:
-        self._notes.append(m.Free(block.number))
+        if not self._connection.closed_because:  # as it is by the time that Python is ending
+            self._notes.append(m.Free(block.number))
 
     def clear(self, block: RemoteBlock) -> None:
         block.blank = True
-        self._notes.append(m.Clear(block.number))
+        if not self._connection.closed_because:
+            self._notes.append(m.Clear(block.number))
 
     def spoil(self, block: RemoteBlock, cause: StorageError) -> None:
         block.blank = False
@@ -181,10 +185,15 @@ class RemoteBlocks:
                 target = self.address + offset + first
                 take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
             return
-        if end - first == block.nbytes:
-            self.clear(block)  # the old bytes may be lost, and the pieces must not need them
         block.blank = False
-        self._stream(block, first, end, address, writing=True)
+        # Lost contents can be overwritten only as a whole, and are still lost if that fails.
+        was_lost = end - first == block.nbytes and self._ask(m.ClearIfLost(block.number)).was_lost
+        try:
+            self._stream(block, first, end, address, writing=True)
+        except BaseException:
+            if was_lost:
+                self.spoil(block, StorageError("Overwriting it was cut short."))
+            raise
         if inspect:
             take_in(address, end - first, inspect=inspect)
 

@@ -10,7 +10,7 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -21,8 +21,8 @@ from swapstore.errors import StorageError, SwapError
 from swapstore.service import messages as m
 from swapstore.service.sockets import Channel, ProtocolError, dial
 from swapstore.store.arena import Arena
-from swapstore.store.blockstore import stall_label
-from swapstore.store.interrupts import Shield
+from swapstore.store.interrupts import REENTERED, Shield
+from swapstore.store.monitor import stall_label
 
 _PATIENCE_SECONDS = 7  # of silence, after which the daemon is taken for dead
 _MAX_NOTES = 4096  # in one batch
@@ -45,6 +45,9 @@ class Connection(Shield):
         self.closed_because: str | None = None
         self.stall_seconds = 0.0
         self.notes: deque[m.Note] = deque()  # finalizers may add to it anywhere
+        self.leases: set[int] = set()  # held or asked for
+        self._is_lost = False
+        self._orphans: list[threading.Thread] = []
         self._path = path
         self._numbering = threading.Lock()
         self._numbers = itertools.count()
@@ -57,8 +60,7 @@ class Connection(Shield):
         # For notes alone, which must get through even when every other lane is waiting on them.
         self._mail = self._open_lane()
         self._mailing = threading.Lock()
-        self._keeper = threading.Thread(target=self._keep, name="swapstore-keeper", daemon=True)
-        self._keeper.start()
+        _start(self._keep)
         self._raise_shield()
 
     def is_mine(self) -> bool:
@@ -70,12 +72,20 @@ class Connection(Shield):
 
     def take_lane(self) -> Lane:
         """The daemon counts on a lane that holds a lease asking for nothing else."""
+        self.raise_if_closed()
         with contextlib.suppress(queue.Empty):
             return self._idle.get_nowait()
         if next(self._opened) < m.MAX_LANES:
-            with self._talking():
-                return self._open_lane()
-        return self._idle.get()
+            try:
+                with self._talking():
+                    return self._open_lane()
+            except StorageError:
+                self.raise_if_closed()  # by another thread, which is why it was refused
+                raise
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._idle.get(timeout=m.BEAT_SECONDS)
+            self.raise_if_closed()
 
     def give_back(self, lane: Lane) -> None:
         self._idle.put(lane)
@@ -89,31 +99,50 @@ class Connection(Shield):
             self.give_back(lane)
 
     def ask(self, lane: Lane, request: m.Request, undo: m.Note | None = None) -> m.Done:
-        """If Ctrl-C comes while a lease is being granted, `undo` is noted."""
-        done = None
+        """If it is interrupted and a lease is granted all the same, `undo` is noted."""
+        self._await_orphans()
+        reply = interruption = None
+        started = time.perf_counter()
         try:
             with self._talking():
                 self._send(lane, request)
-                if not lane.replies.poll(_QUICK_MS):
-                    self._stall(lane)
-                reply = m.replies.decode(lane.channel.receive(m.MAX_BYTES))
-                done = reply if isinstance(reply, m.Done) else None
+                try:
+                    if not lane.replies.poll(_QUICK_MS):
+                        self._stall(lane)
+                except BaseException as error:  # from a signal handler, with nothing half sent
+                    interruption = error
+                    self._orphans.append(_start(self._collect, lane, undo))
+                else:
+                    reply = m.replies.decode(lane.channel.receive(m.MAX_BYTES))
         except KeyboardInterrupt:
-            if undo and done and done.offsets is not None:
-                self.notes.append(undo)
+            self._undo(reply, undo)
             raise
+        if interruption:
+            try:
+                raise interruption
+            finally:
+                del interruption  # a cycle through this frame would keep the caller's blocks
         if isinstance(reply, m.Failure):
             self.raise_if_closed()
             raise errors.of_kind(reply.kind, reply.message)
-        assert done
-        return done
+        assert isinstance(reply, m.Done)
+        if reply.stalled:
+            self.stall_seconds += time.perf_counter() - started
+        return reply
 
     def send_notes(self, lane: Lane | None = None) -> None:
         with self._talking(), contextlib.nullcontext() if lane else self._mailing:
             self._send(lane or self._mail, None)
 
+    def forget_lease(self, number: int) -> None:
+        """Safe in a finalizer."""
+        self.leases.discard(number)
+        if self._is_lost and not self.leases:
+            self._leave()
+
     def close(self) -> None:
-        self._hang_up()
+        self._hang_up_lanes()
+        self._leave()
         self._lower_shield()
 
     def abandon(self, because: str) -> None:
@@ -126,10 +155,7 @@ class Connection(Shield):
     def _talking(self) -> Iterator[None]:
         self.raise_if_closed()
         if (thread := threading.get_ident()) in self._busy:
-            raise SwapError(
-                "A signal handler or finalizer used the store while it was busy on the same "
-                "thread. Set a flag there, and use the store from the main loop."
-            )
+            raise SwapError(REENTERED)
         self._busy.add(thread)
         try:
             yield
@@ -145,15 +171,37 @@ class Connection(Shield):
         self._raise_interrupt()
 
     def _lose(self, because: str) -> None:
+        """Memory that is leased stays ours, and whole, until its last lease ends."""
         if not self.closed_because:
             self.closed_because = f"{because}. Resume from a checkpoint"
-            self._hang_up()
+            self._is_lost = True
+            self._hang_up_lanes()
+            if not self.leases:
+                self._leave()
 
-    def _hang_up(self) -> None:
-        """Wakes all who wait."""
+    def _hang_up_lanes(self) -> None:
+        for lane in self._lanes:
+            lane.channel.hang_up()
+
+    def _leave(self) -> None:
         self.arena.detach()  # first, since the daemon then gives our leases to others
-        for channel in (self._control, *(lane.channel for lane in self._lanes)):
-            channel.hang_up()
+        self._control.hang_up()
+
+    def _collect(self, lane: Lane, undo: m.Note | None) -> None:
+        """Takes the reply to a request whose sender has stopped waiting."""
+        with contextlib.suppress(SwapError), self._talking():
+            self._undo(m.replies.decode(lane.channel.receive(m.MAX_BYTES)), undo)
+
+    def _undo(self, reply: object, undo: m.Note | None) -> None:
+        if undo and isinstance(reply, m.Done) and reply.offsets is not None:
+            self.notes.append(undo)
+
+    def _await_orphans(self) -> None:
+        """A later request must not overtake theirs, or use their lanes."""
+        for orphan in list(self._orphans):
+            orphan.join()
+            with contextlib.suppress(ValueError):
+                self._orphans.remove(orphan)
 
     def _send(self, lane: Lane, request: m.Request | None) -> None:
         notes, frames = self.notes, []
@@ -166,12 +214,11 @@ class Connection(Shield):
         lane.channel.socket.sendall(b"".join(frames))
 
     def _stall(self, lane: Lane) -> None:
-        started = time.perf_counter()
         with stall_label():
             while not lane.replies.poll(0):
                 self.raise_if_closed()
+                self._raise_interrupt()
                 await_input(lane.channel.socket.fileno(), 50)
-        self.stall_seconds += time.perf_counter() - started
 
     def _open_lane(self) -> Lane:
         self._lanes.append(lane := Lane(self._greet(self.welcome.session)[0]))
@@ -210,8 +257,7 @@ class Connection(Shield):
                 except TimeoutError:
                     silent_beats += 1
                 if self.notes and not silent_beats and not mail.is_alive():
-                    mail = threading.Thread(target=self._send_quietly, daemon=True)
-                    mail.start()  # since it could block, and the silence must still be counted
+                    mail = _start(self._send_quietly)  # it could block, and silence must count
             self._lose(f"the service at {str(self._path)!r} has stopped answering")
         except (OSError, EOFError) as error:
             self._lose(f"the service at {str(self._path)!r} has gone ({error})")
@@ -219,3 +265,9 @@ class Connection(Shield):
     def _send_quietly(self) -> None:
         with contextlib.suppress(SwapError):
             self.send_notes()
+
+
+def _start(function: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, name="swapstore-client", daemon=True)
+    thread.start()
+    return thread

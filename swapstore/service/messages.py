@@ -135,6 +135,10 @@ class Spoil(Message):
     cause: Text
 
 
+class ClearIfLost(Message):
+    block: Number
+
+
 class Finish(Message):
     flush: bool
 
@@ -146,11 +150,13 @@ class Count(Message):
 class Done(Message):
     offsets: list[int] | None = None  # of a lease's blocks
     wants_sums: bool = False
+    was_lost: bool = False
     stats: Stats | None = None
+    stalled: bool = False  # the daemon was waiting for a drive or an update meanwhile
 
 
 Note = Allocate | Rename | Clear | Free | Prefetch | Release | SkippedStep
-Request = Lease | Copy | Stream | Update | Spoil | Finish | Count
+Request = Lease | Copy | Stream | Update | Spoil | ClearIfLost | Finish | Count
 
 
 class Batch(msgspec.Struct, array_like=True, forbid_unknown_fields=True):

@@ -39,6 +39,14 @@ class _Client:
         self.lanes: dict[Channel, threading.Thread] = {}
         self.leaving = False
 
+    def drop(self, sparing: Channel | None = None) -> None:
+        """The lane that is spared has yet to be told why."""
+        self.leaving = True
+        for lane in self.lanes.copy().keys() - {sparing}:
+            lane.hang_up()
+        with contextlib.suppress(OSError):
+            self.control.socket.shutdown(socket.SHUT_WR)
+
 
 class Server:
     def __init__(
@@ -72,9 +80,9 @@ class Server:
                     self._accept(listener)
         finally:
             self._stopping = True
+            self._store.close()  # first, or leases that are still in use could go to others
             for channel in list(self._connections):
                 channel.hang_up()
-            self._store.close()
             for thread in list(self._connections.values()):
                 thread.join()
 
@@ -155,19 +163,24 @@ class Server:
             logger.info("Process %d has gone, and its memory and swap space are free.", pid)
 
     def _exchange_beats(self, client: _Client) -> None:
+        """Until it hangs up. One that is dropped may still be writing to what it has leased."""
         control, heard, stalled = client.control.socket, time.monotonic(), False
         control.setblocking(False)
         waiting = select.poll()
         waiting.register(control, 0)  # which reports only a hang-up
         while not waiting.poll(1000 * m.BEAT_SECONDS):
-            with contextlib.suppress(BlockingIOError):
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):
                 control.send(b"\0")
             with contextlib.suppress(BlockingIOError):
-                beats = control.recv(KIB)
-                if not beats or any(beats):
+                if not (beats := control.recv(KIB)):
                     return
+                if any(beats):
+                    client.drop()
                 heard = time.monotonic()
-            if (silent := time.monotonic() - heard > _STALLED_SECONDS) or stalled:
+            if client.leaving and not client.session.holds_leases:
+                return
+            silent = client.leaving or time.monotonic() - heard > _STALLED_SECONDS
+            if silent or stalled:
                 client.session.set_stalled(stalled := silent)
 
     def _serve_lane(self, channel: Channel, name: str) -> None:
@@ -188,12 +201,18 @@ class Server:
                 if batch.request is not None:
                     channel.socket.sendall(m.framed(self._answer(client, batch.request, address)))
         finally:
-            client.control.hang_up()  # a session cannot go on without one of its batches
+            client.drop(sparing=channel)  # it cannot go on without one of its batches
 
     def _answer(self, client: _Client, request: m.Request, buffer: int) -> m.Done | m.Failure:
+        monitor = self._store.monitor
+        before = monitor.stall_seconds
         try:
-            return client.session.answer(request, buffer, self._buffer_bytes)
+            done = client.session.answer(request, buffer, self._buffer_bytes)
+            done.stalled = monitor.stall_seconds > before
+            return done
         except SwapError as error:
+            if self._store.is_closed:
+                raise EOFError from None
             return m.Failure(errors.kind_of(error), str(error).encode(errors="replace").decode())
 
     def _welcome(self, channel: Channel, name: str, fd: int) -> None:

@@ -76,6 +76,8 @@ class Session:
                 with self._using(number for number, _ in request.accesses) as blocks:
                     accesses = dict(zip(blocks, (a for _, a in request.accesses), strict=True))
                     _require(len(accesses) == len(blocks), "a block twice in one lease")
+                    if request.lasting:
+                        self._check_room_to_stay(blocks)
                     with self._leasing(blocks):
                         lease = store.lease(accesses, request.lasting)
                         numbers = [number for number, _ in request.accesses]
@@ -94,11 +96,20 @@ class Session:
             case m.Spoil(number, cause):
                 with self._using([number]) as (block,):
                     store.spoil(block, StorageError(cause))
+            case m.ClearIfLost(number):
+                with self._using([number]) as (block,):
+                    if was_lost := block.damage is not None:
+                        store.clear(block)
+                    return m.Done(was_lost=was_lost)
             case m.Finish(flush):
                 (store.flush if flush else store.finish_updates)(self._tenant)
             case m.Count():
                 return m.Done(stats=store.stats())
         return m.Done()
+
+    @property
+    def holds_leases(self) -> bool:
+        return bool(self._leases)
 
     def set_stalled(self, stalled: bool) -> None:
         """While its process is stopped, nobody should wait for its leases."""
@@ -247,6 +258,18 @@ class Session:
         lease.__exit__(None, note.failed, None)
         self._count(segments, -1)
         self._let_go(held.blocks)
+
+    def _check_room_to_stay(self, blocks: list[Block]) -> None:
+        """Or a few clients could take the whole pool for good."""
+        segments = {block.segment for block in blocks}
+        if (needed := sum(segment.size for segment in segments)) > self._limits.leased:
+            raise self._shortage(blocks, needed)
+        most = max(self._limits.leased, self._store.capacity // 2)
+        if sum(s.size for s in self._store.lasting_segments() | segments) > most:
+            raise BudgetError(
+                f"{blocks[0].name} cannot stay resident: the service's clients together may keep "
+                f"{format_size(most)} so. Try again later, or raise its host_memory."
+            )
 
     def _shortage(self, blocks: list[Block], needed: int) -> BudgetError:
         enough = needed * self._store.budget // self._limits.leased // MIB + 2

@@ -7,6 +7,7 @@ import os
 import socket
 import stat
 import struct
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Channel:
         self.socket = connection
         self.files: list[int] = []  # descriptors that came with messages
         self._received = bytearray()
+        # Not before, since a thread that still waits on it could be left with a reused number.
+        weakref.finalize(self, connection.close).atexit = False
 
     def peer(self) -> tuple[int, int]:
         """Its process id and its user id."""

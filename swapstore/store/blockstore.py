@@ -7,15 +7,14 @@ ordinary memory: no promise about the contents.
 import contextlib
 import ctypes
 import os
-import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, take_in
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.aio.intake import PIECE
 from swapstore.errors import BudgetError, ConfigError, StorageError
 from swapstore.store.arena import Arena
-from swapstore.store.blocks import Access, Block, Fate
+from swapstore.store.blocks import Access, Block, Fate, Segment
 from swapstore.store.budget import (
     DEFAULT_QUEUE_DEPTH,
     choose_budget,
@@ -27,7 +26,7 @@ from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.forecast import Need
 from swapstore.store.lease import Lease
 from swapstore.store.monitor import Monitor
-from swapstore.store.protocol import open_stores
+from swapstore.store.protocol import FORKED, open_stores
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
 from swapstore.store.stats import DriveStats, Latencies, Stats
@@ -35,10 +34,6 @@ from swapstore.store.streaming import Streamer
 from swapstore.store.tenants import Tenant
 from swapstore.store.updates import Update, Updater, merge_small
 
-FORKED = (
-    "it belongs to the process that this one was forked from. "
-    "Pass ordinary copies of tensors (`.clone()`) to child processes"
-)
 _MAX_WORKERS = 16  # the update is bound by memory bandwidth well before this
 
 
@@ -94,8 +89,6 @@ class BlockStore:
         self._tenant = None if shared else self.admit()
         self.on_close = contextlib.ExitStack()  # for those who use the pool in the background
         self._pid = os.getpid()
-        self.stall_label: Callable[[], contextlib.AbstractContextManager[object]] = stall_label
-        monitor.stall_label = stall_label
         open_stores.add(self)
 
     @property
@@ -202,6 +195,10 @@ class BlockStore:
                 take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
         elif inspect:
             take_in(address, end - first, inspect=inspect)
+
+    def lasting_segments(self) -> set[Segment]:
+        with self.monitor:
+            return self.demand.lasting_segments()
 
     def lease_for_copying(
         self, block: Block, first: int, end: int, writing: bool, cache: bool
@@ -436,14 +433,6 @@ class BlockStore:
         else:
             block.fate = Fate.KEEP
         self._residency.tidy(block.segment)
-
-
-def stall_label() -> contextlib.AbstractContextManager[object]:
-    """Shows a wait in torch's profiler. The service has no torch, and does not import it."""
-    torch = sys.modules.get("torch")
-    if torch and hasattr(torch, "profiler") and torch._C._autograd._profiler_enabled():
-        return torch.profiler.record_function("swapstore::stall")  # type: ignore[no-any-return]
-    return contextlib.nullcontext()
 
 
 def _needs_no_read(block: Block) -> bool:

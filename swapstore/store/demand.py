@@ -68,6 +68,9 @@ class Demand:
                     self._residency.tidy(segment)
             self._monitor.notify()
 
+    def lasting_segments(self) -> set[Segment]:
+        return {segment for pins in self._pins if pins.lasting for segment in pins.segments}
+
     def others_will_unpin(self) -> bool:
         excluded = self._awaiting_turn | {threading.get_ident()}
         return any(not pins.lasting and pins.thread not in excluded for pins in self._pins)

@@ -6,6 +6,11 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
+REENTERED = (
+    "A signal handler or finalizer used the store while it was busy on the same thread. "
+    "Set a flag there, and use the store from the main loop."
+)
+
 _shields: "WeakSet[Shield]" = WeakSet()
 
 

@@ -5,6 +5,7 @@ steps in only while nobody is, such as during a long operation, to keep the driv
 """
 
 import contextlib
+import sys
 import threading
 import time
 from collections import deque
@@ -14,7 +15,7 @@ from typing import Any
 
 from swapstore.aio import Pipeline
 from swapstore.errors import StorageError, SwapError
-from swapstore.store.interrupts import Shield
+from swapstore.store.interrupts import REENTERED, Shield
 
 _WAIT_MS = 50  # between chances for Python to handle signals
 _TICK_SECONDS = 0.003
@@ -24,8 +25,6 @@ class Monitor(Shield):
     def __init__(self, pipeline: Pipeline, advance: Callable[[], None]) -> None:
         self.closed_because: str | None = None
         self.stall_seconds = 0.0
-        self.stall_label: Callable[[], contextlib.AbstractContextManager[object]]
-        self.stall_label = contextlib.nullcontext
         # Finalizers may run anywhere, even inside the monitor, so they only leave notes here.
         self.chores: deque[tuple[Callable[[Any], None], object]] = deque()
         self._pipeline = pipeline
@@ -44,10 +43,7 @@ class Monitor(Shield):
     def __enter__(self) -> None:
         self.raise_if_closed()
         if self.is_mine():
-            raise SwapError(
-                "A signal handler or finalizer used the store while it was busy on the same "
-                "thread. Set a flag there, and use the store from the main loop."
-            )
+            raise SwapError(REENTERED)
         try:
             self._lock.acquire()
             self._catch_up()
@@ -82,7 +78,7 @@ class Monitor(Shield):
         try:
             self._lock.release()
             self._raise_interrupt()
-            with self.stall_label():
+            with stall_label():
                 self._pipeline.wait(seen, _WAIT_MS)
             self._lock.acquire()
         except BaseException as error:
@@ -139,3 +135,11 @@ class Monitor(Shield):
                     self._advance()
                     if not self._pipeline.running:
                         self._busy.clear()
+
+
+def stall_label() -> contextlib.AbstractContextManager[object]:
+    """Shows a wait in torch's profiler. The service has no torch, and does not import it."""
+    torch = sys.modules.get("torch")
+    if torch and hasattr(torch, "profiler") and torch._C._autograd._profiler_enabled():
+        return torch.profiler.record_function("swapstore::stall")  # type: ignore[no-any-return]
+    return contextlib.nullcontext()

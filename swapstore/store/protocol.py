@@ -4,7 +4,7 @@ The service's client is the other implementation. Each hands out blocks of its o
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -14,6 +14,11 @@ from swapstore.store.arena import Arena
 from swapstore.store.blocks import Access
 from swapstore.store.stats import Stats
 from swapstore.store.updates import Update
+
+FORKED = (
+    "it belongs to the process that this one was forked from. "
+    "Pass ordinary copies of tensors (`.clone()`) to child processes"
+)
 
 
 class Block(Protocol):
@@ -35,7 +40,6 @@ class Blocks(Protocol):
     folders: list[str]
     io_method: str
     on_close: contextlib.ExitStack
-    stall_label: Callable[[], contextlib.AbstractContextManager[object]]
 
     @property
     def is_closed(self) -> bool: ...

@@ -143,11 +143,22 @@ def test_clients_of_a_dead_daemon_raise_and_never_hang(daemon, ending):
         daemon.process.send_signal(ending)
         for worker in workers:
             assert isinstance(worker.exception(timeout=10), swapstore.StorageError)
-        with pytest.raises(swapstore.StorageError, match=re.escape(str(daemon.socket))):
-            store.put("y", noise(10))
+        for _ in range(100):
+            with pytest.raises(swapstore.StorageError, match=re.escape(str(daemon.socket))):
+                store.stats()
     if ending == signal.SIGTERM:
         assert daemon.process.wait(10) == 0
         assert [path.name for path in daemon.socket.parent.rglob("*")] == ["swap"]
+
+
+def test_resident_weights_stay_whole_when_the_daemon_dies(daemon):
+    with swapstore.connect(daemon.socket) as store:
+        model = swapstore.offload(mlp(depth=1), store)
+        with pytest.raises(swapstore.StorageError), swapstore.resident(model):
+            daemon.process.kill()
+            eventually(lambda: blocks_of(store).is_closed)
+            loss = loss_of(model, 0)
+    assert loss == loss_of(mlp(depth=1), 0)
 
 
 def test_ctrl_c_leaves_a_client_usable(daemon):

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import random
+import signal
+import threading
 
 import msgspec
 import pytest
@@ -12,8 +14,8 @@ from store.raw import KIB, MIB, noise, same
 
 import swapstore
 from swapstore.kernels import AdamSettings
+from swapstore.service import connection, sockets
 from swapstore.service import messages as m
-from swapstore.service import sockets
 from swapstore.store import Access, blocks_of
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -52,6 +54,7 @@ def random_batch(chance, number):
         m.Stream(block(), chance.choice([0, 1]), size(), flag()),
         m.Update(block(), [settings], [m.Adam(operands, chance.choice([64, 16 * KIB]), 0)]),
         m.Spoil(block(), "spoilt"),
+        m.ClearIfLost(block()),
         m.Finish(flag()),
         m.Count(),
     ]
@@ -80,7 +83,7 @@ def misbehave(path, seed):
             stranger = stack.enter_context(sockets.dial(path, 10))
             stranger.sendall(garbled(chance, m.framed(m.Hello(m.VERSION))))
             return 0
-        _, welcome = greet(stack, path, m.Hello(m.VERSION))
+        _control, welcome = greet(stack, path, m.Hello(m.VERSION))  # it closes when dropped
         lane, _ = greet(stack, path, m.Hello(m.VERSION, welcome.session))
         lane.socket.settimeout(0.2)  # it may have asked for what it holds itself
         for number in range(30):
@@ -124,6 +127,59 @@ def test_a_malformed_message_is_answered_by_hanging_up(tmp_path):
         lane.socket.sendall(m.LENGTH.pack(1) + msgspec.msgpack.encode(7))
         assert isinstance(m.replies.decode(lane.receive(KIB)), m.Failure)
         eventually(lambda: not control.socket.recv(KIB))
+
+
+def test_a_dropped_client_keeps_its_lease_until_it_lets_go(tmp_path):
+    with serving(tmp_path, "1MiB") as path, swapstore.connect(path) as other:
+        with swapstore.connect(path) as store:
+            blocks, ones = blocks_of(store), b"\1" * 200 * KIB
+            block = blocks.allocate(len(ones), "leased")
+            with (
+                pytest.raises(swapstore.StorageError),
+                blocks.lease({block: Access.WRITE}) as (at,),
+            ):
+                blocks.memory[at : at + len(ones)] = ones
+                blocks._notes.append(m.Free(999))
+                eventually(lambda: blocks.is_closed)
+                for key in range(12):
+                    other.put(key, noise(100 * KIB, key))
+                kept = bytes(blocks.memory[at : at + len(ones)])
+                blocks.memory[at : at + len(ones)] = bytes(len(ones))
+            assert kept == ones
+            eventually(lambda: other.stats().clients == 1)
+        assert all(same(other.get(key), noise(100 * KIB, key)) for key in range(12))
+
+
+def test_resident_tensors_cannot_take_the_whole_pool(tmp_path):
+    with serving(tmp_path, "3MiB") as path, contextlib.ExitStack() as stack:
+        first, second = (blocks_of(stack.enter_context(swapstore.connect(path))) for _ in range(2))
+        stack.enter_context(first.lease({first.allocate(first.capacity, "a"): Access.READ}, True))
+        block = second.allocate(second.capacity, "b")
+        with pytest.raises(swapstore.BudgetError, match="clients together"):
+            second.lease({block: Access.READ}, lasting=True)
+        stack.enter_context(second.lease({block: Access.READ}))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+def test_a_signal_while_waiting_is_raised_at_once_and_loses_nothing(tmp_path, monkeypatch, error):
+    def interrupt(*_):
+        if error is SystemExit:
+            raise SystemExit
+        signal.raise_signal(signal.SIGINT)
+
+    with serving(tmp_path, "3MiB") as path, swapstore.connect(path) as store:
+        store.put("x", noise(100 * KIB))
+        go_on, lease = threading.Event(), engine_of(store).lease_for_copying
+        with monkeypatch.context() as patch, pytest.raises(error):
+            patch.setattr(
+                engine_of(store), "lease_for_copying", lambda *a: go_on.wait() and lease(*a)
+            )
+            patch.setattr(connection, "await_input", interrupt)
+            store.get("x")
+        go_on.set()
+        assert same(store.get("x"), noise(100 * KIB))
+        store.delete("x")
+        check_empty(engine_of(store))
 
 
 def test_another_version_another_user_and_one_client_too_many_are_refused(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from store.books import check_books, check_empty
 from store.raw import KIB, MIB, adam, filled, noise, read, same, view
 
 from swapstore import StorageError
-from swapstore.store import Access, BlockStore, blocks_of
+from swapstore.store import Access, BlockStore, blocks_of, monitor
 
 pytestmark = pytest.mark.usefixtures("either_store")
 
@@ -139,15 +139,15 @@ def default_ctrl_c():
 
 @pytest.mark.usefixtures("default_ctrl_c")
 @pytest.mark.not_on("service", reason="it looks inside the embedded store")
-def test_ctrl_c_while_waiting_for_the_disk_leaves_the_store_usable(open_store, disk):
+def test_ctrl_c_while_waiting_for_the_disk_leaves_the_store_usable(open_store, disk, monkeypatch):
     store = open_store()
     store.put("x", noise(2 * MIB))
-    monitor = blocks_of(store).monitor
-    label = monitor.stall_label
-    disk.held, monitor.stall_label = 1, lambda: signal.raise_signal(signal.SIGINT)
+    disk.held = 1
+    monkeypatch.setattr(monitor, "stall_label", lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         store.get("x")
-    disk.held, monitor.stall_label = 0, label
+    disk.held = 0
+    monkeypatch.undo()
     assert same(store.get("x"), noise(2 * MIB))
 
 

@@ -30,6 +30,7 @@ from swapstore.paging.device.sums import LateSums
 from swapstore.sizes import GIB, format_size
 from swapstore.store import Access, Blocks
 from swapstore.store.forecast import Forecast, Need, Tracked
+from swapstore.store.monitor import stall_label
 
 if TYPE_CHECKING:
     from swapstore.paging.backing import Backing
@@ -285,7 +286,7 @@ class Tier:
 
     def _stall(self, flag: threading.Event) -> None:
         started = time.perf_counter()
-        with self._blocks.stall_label():
+        with stall_label():
             flag.wait()
         self.stall_seconds += time.perf_counter() - started
 
