@@ -17,7 +17,11 @@ from swapstore.store.residency import Residency
 # They take minutes, so they start first.
 LONGEST = ("test_three_ranks", "test_a_wheel")
 ALWAYS_SERVED = ("test_training.py", "test_our_adam.py", "test_resident.py")
-COSTLY_ON_THE_TWIN = ("test_random_programs", "test_bookkeeping_stays_bounded")
+COSTLY_ON_THE_TWIN = (
+    "test_random_programs",
+    "test_bookkeeping_stays_bounded",
+    "test_training_and_resuming",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
