@@ -1,5 +1,7 @@
 """The errors that swapstore raises."""
 
+from collections.abc import Sequence
+
 
 class SwapError(RuntimeError):
     """Base of every swapstore error."""
@@ -32,3 +34,9 @@ def kind_of(error: BaseException) -> str:
 
 def of_kind(name: str, message: str) -> SwapError:
     return next((kind for kind in _KINDS if kind.__name__ == name), SwapError)(message)
+
+
+def first_few(names: Sequence[str], conjunction: str = "and") -> str:
+    """For a message, such as "a, b, c and 4 more"."""
+    more = f" {conjunction} {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

@@ -9,6 +9,8 @@ from decimal import Decimal
 from swapstore.errors import ConfigError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+# Of the memory that torch allocates. Some kernels round differently at other alignments.
+TENSOR_ALIGNMENT = 64
 
 _SIZE = re.compile(
     r"((?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?"

@@ -15,10 +15,10 @@ def settled(store):
     """The counters, once no request is in flight."""
     blocks = engine_of(store)
     with blocks.monitor:
-        blocks._advance()
+        blocks.demand.advance()
         while blocks.pipeline.running:
             blocks.monitor.wait()
-            blocks._advance()
+            blocks.demand.advance()
     return store.stats()
 
 

@@ -16,7 +16,7 @@ from swapstore.checkpoint.spans import identity_of, require_plain_values
 from swapstore.checkpoint.targets import Mismatch, Targets
 from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import MALFORMED, Path, decode, tensor_key
-from swapstore.errors import ConfigError, CorruptionError, SwapError
+from swapstore.errors import ConfigError, CorruptionError, SwapError, first_few
 from swapstore.optim import Adam
 from swapstore.paging.optimizer_state import unfinished_steps
 
@@ -154,8 +154,7 @@ class _Plan:
             state = {n: v for n, v in state.items() if n in saved or not names.is_frozen(v)}
         for owner, has, lacks in (("model", state, saved), ("checkpoint", saved, state)):
             if strays := [name for name in has if name not in lacks]:
-                more = f" and {len(strays) - 3} more" if len(strays) > 3 else ""
-                raise Mismatch(f"only the {owner} has {', '.join(strays[:3])}{more}")
+                raise Mismatch(f"only the {owner} has {first_few(strays)}")
         own = set()
         for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
             if tensor.layout == torch.strided:

@@ -14,7 +14,7 @@ from swapstore.checkpoint import folder, planes
 from swapstore.checkpoint.crew import Crew, working
 from swapstore.checkpoint.manifest import ALIGNMENT, Manifest, Part, Stored, checksum
 from swapstore.checkpoint.spans import Span, Spans, is_flat, memory_of, own_rows
-from swapstore.errors import CorruptionError, StorageError
+from swapstore.errors import CorruptionError, StorageError, first_few
 from swapstore.paging.shards import local_of
 from swapstore.sizes import round_up
 
@@ -70,10 +70,9 @@ class Reader:
                 self._fetch(chunk, buffer, length)
             except ValueError as problem:
                 names = [span.name for span in spans[0][name].within(first, first + length)]
-                more = f" or {len(names) - 3} more" if len(names) > 3 else ""
                 raise CorruptionError(
                     f"{str(self.path / name)!r} is damaged in chunk {chunk[1]}, which holds "
-                    f"{', '.join(names[:3]) or 'the header'}{more}: {problem}. "
+                    f"{first_few(names, 'or') or 'the header'}: {problem}. "
                     "Copy it again, or use an earlier checkpoint."
                 ) from None
             except OSError as error:

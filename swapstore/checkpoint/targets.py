@@ -18,7 +18,7 @@ from swapstore.paging import internals, is_paged
 from swapstore.paging.shards import is_sharded, local_of, with_padding
 from swapstore.paging.tensor import alias_like, covers_backing
 from swapstore.sizes import format_size
-from swapstore.store.budget import available_memory
+from swapstore.store.machine import available_memory
 
 
 class Mismatch(Exception):

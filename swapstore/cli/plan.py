@@ -51,7 +51,8 @@ def plan(
     """Will it fit, and how fast? Nothing is allocated, and only a model's config is fetched."""
     from swapstore.cli import sizing
     from swapstore.cli.outline import outline_of
-    from swapstore.store.budget import available_memory, choose_budget
+    from swapstore.store.budget import choose_budget
+    from swapstore.store.machine import available_memory
 
     speed, rated = parse_size(bandwidth, "--bandwidth"), parse_size(endurance, "--endurance")
     given = _from_config(config, ranks) if config else {}

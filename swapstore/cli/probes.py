@@ -19,7 +19,8 @@ from swapstore.errors import SwapError
 from swapstore.sizes import GIB, MIB, format_size
 from swapstore.store import BlockStore
 from swapstore.store.arena import Arena
-from swapstore.store.budget import available_memory, cgroup_room, choose_budget
+from swapstore.store.budget import choose_budget
+from swapstore.store.machine import available_memory, cgroup_room
 
 _REMOTE = ("nfs", "cifs", "smb", "fuse", "ceph", "lustre", "9p", "virtiofs")
 _TRIAL_BYTES = 8 * MIB

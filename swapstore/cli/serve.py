@@ -38,7 +38,7 @@ def serve(
     from swapstore.service import sockets
     from swapstore.service.server import Server, notify_systemd
     from swapstore.store import BlockStore
-    from swapstore.store.budget import available_memory
+    from swapstore.store.machine import available_memory
 
     logging.basicConfig(format="swapstore: %(message)s", level=logging.INFO)
     limit = None if client_limit is None else parse_size(client_limit, "--client-limit")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from swapstore.errors import ConfigError
-from swapstore.store.budget import cores_per_rank
+from swapstore.store.machine import cores_per_rank
 
 _TIMEOUT = timedelta(minutes=30)  # DeepSpeed's. The others may wait while rank 0 builds or exports.
 

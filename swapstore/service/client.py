@@ -222,6 +222,10 @@ class RemoteBlocks:
         assert stats
         return dataclasses.replace(stats, stall_seconds=waited)
 
+    def disown(self) -> None:
+        self.arena.abandon()
+        self._connection.abandon(FORKED)
+
     def close(self) -> None:
         if self in open_stores:
             open_stores.discard(self)
@@ -257,13 +261,3 @@ class RemoteBlocks:
                 self._connection.ask(lane, m.Stream(block.number, start, stop, writing))
                 if not writing:
                     ctypes.memmove(address + start - first, lane.address, stop - start)
-
-
-def _disown_after_fork() -> None:
-    for store in [store for store in open_stores if isinstance(store, RemoteBlocks)]:
-        open_stores.discard(store)
-        store.arena.abandon()
-        store._connection.abandon(FORKED)
-
-
-os.register_at_fork(after_in_child=_disown_after_fork)

@@ -21,7 +21,7 @@ from swapstore.service.sockets import Channel, ProtocolError
 from swapstore.sizes import KIB, MIB
 from swapstore.store import BlockStore
 from swapstore.store.arena import memory_file
-from swapstore.store.blocks import small_limit
+from swapstore.store.packing import small_limit
 
 DEFAULT_MAX_CLIENTS = 64
 # A client leases at most this part of the pool. Wherever that lies, another's still fits beside it.

@@ -11,9 +11,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from swapstore.aio import Geometry, Job, Operand
-from swapstore.errors import CorruptionError, StorageError
-from swapstore.sizes import KIB, round_up
+from swapstore.aio import Job, Operand
+from swapstore.errors import CorruptionError, StorageError, first_few
 from swapstore.store.forecast import Tracked
 from swapstore.store.ranges import Range, Ranges
 
@@ -21,10 +20,6 @@ if TYPE_CHECKING:
     from swapstore.store.residency import Claim
     from swapstore.store.tenants import Tenant
     from swapstore.store.updates import Update
-
-# As torch aligns its tensors. Some kernels round differently at other alignments.
-_BLOCK_ALIGNMENT = 64
-_FIRST_SLAB = 64 * KIB
 
 
 class Access(enum.Enum):
@@ -90,8 +85,7 @@ class Segment(Tracked):
             return self.name
         blocks = [piece.owner for piece in self.slab if piece.owner][::-1]
         names = [b.name for b in sorted(blocks, key=lambda b: b.offset + b.nbytes <= at)]
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        return ", ".join(names[:3]) + more
+        return first_few(names)
 
 
 @dataclass(eq=False, slots=True)
@@ -130,79 +124,3 @@ class Block:
         if self.damage:
             kind = CorruptionError if isinstance(self.damage, CorruptionError) else StorageError
             raise kind(f"The contents of {self.name} are lost. {self.damage}")
-
-
-class Packer:
-    """Gives each new block a segment. Small blocks of one group share slabs, in order of birth."""
-
-    def __init__(self, geometry: Geometry, capacity: int, tenant: Tenant) -> None:
-        self._geometry = geometry
-        self._tenant = tenant
-        self.small_limit = small_limit(geometry, capacity)
-        self._open: dict[str, Segment] = {}
-        self._sparse: dict[str, dict[Segment, None]] = {}
-        self._group_of: dict[Segment, str] = {}
-
-    def create(self, nbytes: int, name: str, group: str) -> Block:
-        if nbytes > self.small_limit:
-            return Block(self._segment(nbytes, None, name), nbytes, name)
-        size = round_up(nbytes, _BLOCK_ALIGNMENT)
-        segment = self._open.get(group)
-        if segment is None or not _has_room(segment, size):
-            segment = self._open[group] = self._next_slab(group, size, segment)
-        block = Block(segment, nbytes, name)
-        assert segment.slab is not None
-        block.slot = segment.slab.take(size, block)
-        assert block.slot
-        block.offset = block.slot.offset
-        return block
-
-    def remove(self, block: Block) -> None:
-        """Marks the block's segment as freed if nothing else lives there."""
-        segment, slab = block.segment, block.segment.slab
-        if slab is None:
-            segment.freed = True
-            return
-        assert block.slot
-        slab.free(block.slot)
-        block.slot = None
-        group = self._group_of[segment]
-        sparse = self._sparse.setdefault(group, {})
-        if slab.free_bytes == slab.size:
-            segment.freed = True
-            del self._group_of[segment]
-            sparse.pop(segment, None)
-            if self._open.get(group) is segment:
-                del self._open[group]
-        elif 2 * slab.free_bytes >= slab.size:
-            sparse[segment] = None
-
-    def _next_slab(self, group: str, size: int, full: Segment | None) -> Segment:
-        sparse = self._sparse.get(group)
-        while sparse:
-            segment, _ = sparse.popitem()
-            if _has_room(segment, size):
-                return segment
-        # Slabs double, so that a few small tensors do not tie up a whole shard.
-        wanted = max(2 * full.size if full else _FIRST_SLAB, 1 << (4 * size - 1).bit_length())
-        slab_size = min(wanted, self._geometry.shard_size)
-        segment = self._segment(slab_size, Ranges(slab_size), "")
-        self._group_of[segment] = group
-        return segment
-
-    def _segment(self, nbytes: int, slab: Ranges[Block] | None, name: str) -> Segment:
-        pages = -(-nbytes // self._geometry.page_size)
-        size = round_up(nbytes, self._geometry.alignment)
-        return Segment(nbytes, size, array("I", bytes(4 * pages)), slab, self._tenant, name)
-
-
-def small_limit(geometry: Geometry, capacity: int) -> int:
-    # An update needs up to six slabs in the pool at once, which a tiny pool cannot promise.
-    return geometry.shard_size // 4 if capacity >= 32 * geometry.shard_size else 0
-
-
-def _has_room(segment: Segment, size: int) -> bool:
-    assert segment.slab is not None
-    if segment.unreadable:
-        return False  # a newcomer could not be written without reading its neighbours
-    return any(hole.size >= size for hole in segment.slab.largest_holes(1))

@@ -11,8 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, take_in
 from swapstore.aio.files import MIN_ALIGNMENT
-from swapstore.aio.intake import PIECE
-from swapstore.errors import BudgetError, ConfigError, StorageError
+from swapstore.errors import ConfigError, StorageError
 from swapstore.store.arena import Arena
 from swapstore.store.blocks import Access, Block, Fate, Segment
 from swapstore.store.budget import (
@@ -22,15 +21,14 @@ from swapstore.store.budget import (
     prefetch_window,
 )
 from swapstore.store.demand import Demand
-from swapstore.store.drives import DiskFullError, Drives
-from swapstore.store.forecast import Need
+from swapstore.store.drives import Drives
 from swapstore.store.lease import Lease
+from swapstore.store.leasing import Lessor
 from swapstore.store.monitor import Monitor
 from swapstore.store.protocol import FORKED, open_stores
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
 from swapstore.store.stats import DriveStats, Latencies, Stats
-from swapstore.store.streaming import Streamer
 from swapstore.store.tenants import Tenant
 from swapstore.store.updates import Update, Updater, merge_small
 
@@ -81,11 +79,13 @@ class BlockStore:
         )
         self._updater = updater = Updater(residency, pipeline, drives, window, self._seal_fate)
         self._scheduler = scheduler = Scheduler(residency, updater, window, update_window)
-        self.monitor = monitor = Monitor(pipeline, self._advance)
+        self.monitor = monitor = Monitor(pipeline, lambda: self.demand.advance())
         self.demand = Demand(monitor, pipeline, residency, updater, scheduler, self.budget)
-        self._streamer = Streamer(monitor, pipeline, residency, drives, geometry.page_size)
+        self._lessor = Lessor(
+            monitor, pipeline, self.demand, residency, updater, scheduler, drives, geometry
+        )
         self._blocks: set[Block] = set()
-        self._hits = self._misses = self._skipped_steps = 0
+        self._skipped_steps = 0
         self._tenant = None if shared else self.admit()
         self.on_close = contextlib.ExitStack()  # for those who use the pool in the background
         self._pid = os.getpid()
@@ -160,20 +160,20 @@ class BlockStore:
     def lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
         """Leases all the blocks at once. Ask for no more while holding it, unless `lasting`."""
         with self.monitor:
-            return self._lease(accesses, lasting)
+            return self._lessor.lease(accesses, lasting)
 
     def prefetch(self, blocks: Iterable[Block]) -> None:
         with self.monitor:
             for block in blocks:
                 self._scheduler.hint(block.segment)
-            self._advance()
+            self.demand.advance()
 
     def read(
         self, block: Block, first: int, end: int, address: int, owner: object, cache: bool = True
     ) -> None:
         """Copies bytes [first, end) to `address`, which `owner` keeps alive. The block may be
         larger than the pool. Without `cache`, it is not brought in just for this."""
-        if lease := self._lease_or_stream(block, first, end, address, owner, False, cache):
+        if lease := self._lessor.lease_or_stream(block, first, end, address, owner, False, cache):
             with lease as (offset,):
                 ctypes.memmove(address, self.address + offset + first, end - first)
 
@@ -188,7 +188,7 @@ class BlockStore:
         inspect: Kernel | None = None,
     ) -> None:
         """The reverse of `read`. `inspect` is shown the bytes, in the same pass if possible."""
-        if lease := self._lease_or_stream(block, first, end, address, owner, True, cache):
+        if lease := self._lessor.lease_or_stream(block, first, end, address, owner, True, cache):
             with lease as (offset,):
                 sums = 0 if lease.sums is None else lease.sums.buffer_info()[0]
                 target = self.address + offset + first
@@ -204,7 +204,7 @@ class BlockStore:
         self, block: Block, first: int, end: int, writing: bool, cache: bool
     ) -> Lease | None:
         """The lease that `read` or `write` would copy through, or None where they would stream."""
-        return self._lease_or_stream(block, first, end, 0, None, writing, cache)
+        return self._lessor.lease_or_stream(block, first, end, 0, None, writing, cache)
 
     def update(self, updates: Sequence[Update], key: Hashable) -> None:
         """Queues the updates, all or none, and returns. Any later use of a block waits for its
@@ -229,7 +229,7 @@ class BlockStore:
                     for block in update.blocks:
                         block.raise_if_damaged()
                 self._updater.add(update)
-            self._advance()
+            self.demand.advance()
 
     def finish_updates(self, tenant: Tenant | None = None) -> None:
         """Waits for all pending updates, and raises if any block was lost to a failed one."""
@@ -278,8 +278,8 @@ class BlockStore:
                 requests=counters.requests,
                 disk_busy_seconds=counters.disk_busy_ns / 1e9,
                 update_seconds=counters.kernel_ns / 1e9,
-                prefetch_hits=self._hits,
-                prefetch_misses=self._misses,
+                prefetch_hits=self._lessor.hits,
+                prefetch_misses=self._lessor.misses,
                 io_errors=self.drives.io_errors,
                 checksum_errors=self.drives.checksum_errors,
                 drives=drives,
@@ -299,6 +299,13 @@ class BlockStore:
             open_stores.discard(self)
             self.monitor.close(self._release, self.on_close.close)
 
+    def disown(self) -> None:
+        """In a forked child: lets go of what belongs to the parent."""
+        self.monitor.closed_because = FORKED
+        self.arena.abandon()
+        for file in self.drives.files:
+            file.close()
+
     def _release(self) -> None:
         self.pipeline.stop()
         self.arena.release()
@@ -310,111 +317,6 @@ class BlockStore:
 
     def _updates_of(self, tenant: Tenant | None) -> list[Update]:
         return [u for u in self._updater.unfinished if tenant in (None, u.blocks[0].segment.tenant)]
-
-    def _advance(self) -> None:
-        if not self.demand.starving:
-            self._scheduler.advance()
-
-    def _record(self, block: Block, need: Need) -> None:
-        tenant = block.segment.tenant
-        for other in self._scheduler.tenants:
-            other.idle = 0 if other is tenant else other.idle + 1
-        # An update's operands enter the forecast where its result is first used. That place is
-        # the same in every step, whereas the time at which the update runs is not.
-        for companion in block.companions or ():
-            in_slab = companion.segment.slab is not None
-            wanted = Need.CONTENTS if in_slab else Need.NOTHING
-            tenant.forecast.record(companion.segment, wanted, companion.nbytes, in_slab)
-        block.companions = None
-        tenant.forecast.record(block.segment, need, block.nbytes, block.segment.slab is not None)
-
-    def _lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
-        ready = not self.demand.starving
-        for block, access in accesses.items():
-            segment = block.segment
-            overwrites = access is Access.OVERWRITE and segment.slab is None
-            self._record(block, Need.ROOM if overwrites else Need.CONTENTS)
-            if segment.job:
-                reading = access is Access.READ and not block.blank
-                ready = ready and reading and segment.filled and not segment.leaving
-            if block.update or not (segment.filled or (segment.region and _needs_no_read(block))):
-                ready = False
-                self._misses += block.update is not None or not (block.blank or overwrites)
-            elif segment.prefetched:
-                self._hits += 1
-            segment.prefetched = False
-        segments = list(dict.fromkeys(block.segment for block in accesses))
-        if not ready:
-            for block in accesses:
-                if block.update:
-                    self.demand.finish(block.update, keep_first=block is block.update.blocks[0])
-        for block, access in accesses.items():
-            if block.damage and access is not Access.OVERWRITE:
-                block.raise_if_damaged()
-        if ready:
-            pins = self.demand.pin(segments)
-        else:
-            unread = [
-                block.segment
-                for block, access in accesses.items()
-                if access is Access.OVERWRITE and block.segment.slab is None
-            ]
-            pins = self.demand.gather(segments, unread)
-        pins.lasting = lasting
-        lease = Lease(self.monitor, self.demand, pins, accesses, self.address)
-        self._advance()
-        return lease
-
-    def _lease_or_stream(
-        self,
-        block: Block,
-        first: int,
-        end: int,
-        address: int,
-        owner: object,
-        writing: bool,
-        cache: bool,
-    ) -> Lease | None:
-        """Returns a lease for the caller to copy through, or does the copy past the pool."""
-        assert 0 <= first <= end <= block.nbytes
-        if first == end:
-            return None
-        whole = end - first == block.nbytes
-        access = Access.READ if not writing else Access.OVERWRITE if whole else Access.WRITE
-        segment = block.segment
-        with self.monitor:
-            cache = cache and segment.size <= self.capacity // 2
-            cache = cache or segment.slab is not None or not self.drives.files
-            if cache and (writing or not block.blank or block.update):
-                try:
-                    return self._lease_for_copy(block, access)
-                except (BudgetError, DiskFullError):
-                    # Streaming needs no room in the pool, but cannot write part of a slab.
-                    if not self.drives.files or (writing and segment.slab is not None):
-                        raise
-            self._record(block, Need.NOTHING)
-            if block.update:
-                self.demand.finish(block.update)
-            while segment.job:
-                self.monitor.wait()
-            if access is not Access.OVERWRITE:
-                block.raise_if_damaged()
-            if block.blank and not writing:
-                ctypes.memset(address, 0, end - first if address else 0)
-            elif segment.region or (
-                writing and not self._residency.under_pressure and self._updater.promote(segment)
-            ):
-                return self._lease_for_copy(block, access)
-            elif address:
-                self._streamer.copy(block, first, end, address, owner, writing)
-            return None
-
-    def _lease_for_copy(self, block: Block, access: Access) -> Lease:
-        lease = self._lease({block: access})
-        summable = self.geometry.page_size <= PIECE
-        if access is Access.OVERWRITE and self._residency.under_pressure and summable:
-            lease.collect_sums()
-        return lease
 
     def _doom(self, order: tuple[Block, Fate]) -> None:
         block, fate = order
@@ -433,19 +335,3 @@ class BlockStore:
         else:
             block.fate = Fate.KEEP
         self._residency.tidy(block.segment)
-
-
-def _needs_no_read(block: Block) -> bool:
-    return block.blank and block.segment.slab is None
-
-
-def _disown_after_fork() -> None:
-    for store in [store for store in open_stores if isinstance(store, BlockStore)]:
-        open_stores.discard(store)
-        store.monitor.closed_because = FORKED
-        store.arena.abandon()
-        for file in store.drives.files:
-            file.close()
-
-
-os.register_at_fork(after_in_child=_disown_after_fork)

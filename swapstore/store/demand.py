@@ -52,6 +52,10 @@ class Demand:
         self._turn: int | None = None
         self._awaiting_turn: set[int] = set()
 
+    def advance(self) -> None:
+        if not self.starving:
+            self._scheduler.advance()
+
     def pin(self, segments: Sequence[Segment], lasting: bool = False) -> Pins:
         pins = Pins(segments, lasting)
         self._pins.add(pins)
@@ -135,8 +139,7 @@ class Demand:
         for update in updates:
             update.impatient = True
         for update in updates:
-            if not self.starving:
-                self._scheduler.advance()
+            self.advance()
             self.finish(update)
 
     def _take_turn(self) -> None:

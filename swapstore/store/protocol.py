@@ -4,6 +4,7 @@ The service's client is the other implementation. Each hands out blocks of its o
 """
 
 import contextlib
+import os
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -71,7 +72,17 @@ class Blocks(Protocol):
     def flush(self) -> None: ...
     def note_skipped_step(self) -> None: ...
     def stats(self) -> Stats: ...
+    def disown(self) -> None: ...
     def close(self) -> None: ...
 
 
 open_stores: WeakSet[Blocks] = WeakSet()
+
+
+def _disown_after_fork() -> None:
+    for store in list(open_stores):
+        open_stores.discard(store)
+        store.disown()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

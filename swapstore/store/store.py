@@ -15,7 +15,8 @@ import numpy.typing as npt
 from swapstore.errors import ConfigError
 from swapstore.sizes import format_size
 from swapstore.store.blockstore import BlockStore
-from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, cores_per_rank, local_ranks
+from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
+from swapstore.store.machine import cores_per_rank, local_ranks
 from swapstore.store.protocol import Blocks
 from swapstore.store.stats import Stats
 

@@ -7,8 +7,9 @@ from collections import OrderedDict, deque
 from typing import TYPE_CHECKING
 
 from swapstore.aio import Geometry
-from swapstore.store.blocks import Packer, Segment
+from swapstore.store.blocks import Segment
 from swapstore.store.forecast import Forecast
+from swapstore.store.packing import Packer
 
 if TYPE_CHECKING:
     from swapstore.store.updates import Update

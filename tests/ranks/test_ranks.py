@@ -6,7 +6,8 @@ from torch import nn
 from twins import language_model
 
 from swapstore.engine.units import units_of
-from swapstore.store.budget import choose_budget, cores_per_rank
+from swapstore.store.budget import choose_budget
+from swapstore.store.machine import cores_per_rank
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -88,10 +88,10 @@ def test_edits_after_an_update_under_a_lasting_lease_are_kept(open_store):
 
 def test_a_second_writer_does_not_spoil_the_checksums(open_store):
     blocks = blocks_of(open_store())
-    block, data = filled(blocks, 50 * KIB)
+    block, _ = filled(blocks, 50 * KIB)
     crowd(blocks)
     # The first half of a `write`, which has yet to end its lease when another thread comes by.
-    first = blocks._lease_or_stream(block, 0, block.nbytes, data.ctypes.data, data, True, True)
+    first = blocks.lease_for_copying(block, 0, block.nbytes, writing=True, cache=True)
     assert first.sums is not None
     with first, blocks.lease({block: Access.WRITE}) as (offset,):
         view(blocks, block, offset)[:] = 7

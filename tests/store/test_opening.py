@@ -15,6 +15,7 @@ from store.raw import KIB, MIB, noise, same
 from swapstore import ConfigError, StorageError, Store
 from swapstore.sizes import GIB, format_size, parse_size
 from swapstore.store import blocks_of, budget
+from swapstore.store.machine import available_memory
 
 
 def open_files_in(folder):
@@ -183,7 +184,7 @@ def test_available_memory_heeds_cgroups(tmp_path, files, gibibytes):
     for name, text in {"proc/meminfo": f"MemAvailable:  {16 * MIB} kB\n", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
-    assert budget.available_memory(tmp_path) == gibibytes * GIB
+    assert available_memory(tmp_path) == gibibytes * GIB
 
 
 def test_the_default_budget_is_a_share_of_what_is_available(open_store, monkeypatch):

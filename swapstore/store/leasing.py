@@ -1,0 +1,145 @@
+"""Serves each access to a block, with a lease or by streaming, and tells the forecast of it."""
+
+import ctypes
+
+from swapstore.aio import Geometry, Pipeline
+from swapstore.aio.intake import PIECE
+from swapstore.errors import BudgetError
+from swapstore.store.blocks import Access, Block
+from swapstore.store.demand import Demand
+from swapstore.store.drives import DiskFullError, Drives
+from swapstore.store.forecast import Need
+from swapstore.store.lease import Lease
+from swapstore.store.monitor import Monitor
+from swapstore.store.residency import Residency
+from swapstore.store.scheduler import Scheduler
+from swapstore.store.streaming import Streamer
+from swapstore.store.updates import Updater
+
+
+class Lessor:
+    def __init__(
+        self,
+        monitor: Monitor,
+        pipeline: Pipeline,
+        demand: Demand,
+        residency: Residency,
+        updater: Updater,
+        scheduler: Scheduler,
+        drives: Drives,
+        geometry: Geometry,
+    ) -> None:
+        self.hits = self.misses = 0  # of prefetching
+        self._monitor = monitor
+        self._demand = demand
+        self._residency = residency
+        self._updater = updater
+        self._scheduler = scheduler
+        self._streamer = Streamer(monitor, pipeline, residency, drives, geometry.page_size)
+        self._has_drives = bool(drives.files)
+        self._summable = geometry.page_size <= PIECE
+
+    def lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
+        """Call it inside the monitor."""
+        ready = not self._demand.starving
+        for block, access in accesses.items():
+            segment = block.segment
+            overwrites = access is Access.OVERWRITE and segment.slab is None
+            self._record(block, Need.ROOM if overwrites else Need.CONTENTS)
+            if segment.job:
+                reading = access is Access.READ and not block.blank
+                ready = ready and reading and segment.filled and not segment.leaving
+            if block.update or not (segment.filled or (segment.region and _needs_no_read(block))):
+                ready = False
+                self.misses += block.update is not None or not (block.blank or overwrites)
+            elif segment.prefetched:
+                self.hits += 1
+            segment.prefetched = False
+        segments = list(dict.fromkeys(block.segment for block in accesses))
+        if not ready:
+            for block in accesses:
+                if block.update:
+                    self._demand.finish(block.update, keep_first=block is block.update.blocks[0])
+        for block, access in accesses.items():
+            if block.damage and access is not Access.OVERWRITE:
+                block.raise_if_damaged()
+        if ready:
+            pins = self._demand.pin(segments)
+        else:
+            unread = [
+                block.segment
+                for block, access in accesses.items()
+                if access is Access.OVERWRITE and block.segment.slab is None
+            ]
+            pins = self._demand.gather(segments, unread)
+        pins.lasting = lasting
+        lease = Lease(self._monitor, self._demand, pins, accesses, self._residency.address)
+        self._demand.advance()
+        return lease
+
+    def lease_or_stream(
+        self,
+        block: Block,
+        first: int,
+        end: int,
+        address: int,
+        owner: object,
+        writing: bool,
+        cache: bool,
+    ) -> Lease | None:
+        """Returns a lease for the caller to copy through, or does the copy past the pool."""
+        assert 0 <= first <= end <= block.nbytes
+        if first == end:
+            return None
+        whole = end - first == block.nbytes
+        access = Access.READ if not writing else Access.OVERWRITE if whole else Access.WRITE
+        segment = block.segment
+        with self._monitor:
+            cache = cache and segment.size <= self._residency.pool.size // 2
+            cache = cache or segment.slab is not None or not self._has_drives
+            if cache and (writing or not block.blank or block.update):
+                try:
+                    return self._lease_for_copy(block, access)
+                except (BudgetError, DiskFullError):
+                    # Streaming needs no room in the pool, but cannot write part of a slab.
+                    if not self._has_drives or (writing and segment.slab is not None):
+                        raise
+            self._record(block, Need.NOTHING)
+            if block.update:
+                self._demand.finish(block.update)
+            while segment.job:
+                self._monitor.wait()
+            if access is not Access.OVERWRITE:
+                block.raise_if_damaged()
+            if block.blank and not writing:
+                ctypes.memset(address, 0, end - first if address else 0)
+            elif segment.region or (
+                writing and not self._residency.under_pressure and self._updater.promote(segment)
+            ):
+                return self._lease_for_copy(block, access)
+            elif address:
+                self._streamer.copy(block, first, end, address, owner, writing)
+            return None
+
+    def _lease_for_copy(self, block: Block, access: Access) -> Lease:
+        lease = self.lease({block: access})
+        if access is Access.OVERWRITE and self._residency.under_pressure and self._summable:
+            lease.collect_sums()
+        return lease
+
+    def _record(self, block: Block, need: Need) -> None:
+        tenant = block.segment.tenant
+        for other in self._scheduler.tenants:
+            other.idle = 0 if other is tenant else other.idle + 1
+        # An update's operands enter the forecast where its result is first used. That place is
+        # the same in every step, whereas the time at which the update runs is not.
+        for companion in block.companions or ():
+            in_slab = companion.segment.slab is not None
+            wanted = Need.CONTENTS if in_slab else Need.NOTHING
+            tenant.forecast.record(companion.segment, wanted, companion.nbytes, in_slab)
+        block.companions = None
+        tenant.forecast.record(block.segment, need, block.nbytes, block.segment.slab is not None)
+
+
+def _needs_no_read(block: Block) -> bool:
+    return block.blank and block.segment.slab is None
