@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import functools
+import signal
 
 import mock_device
 import pytest
@@ -22,6 +23,11 @@ COSTLY_ON_THE_TWIN = (
     "test_bookkeeping_stays_bounded",
     "test_training_and_resuming",
 )
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, and tests that send it would hang.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

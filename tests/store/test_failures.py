@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+from oracle import settled
 from store.books import check_books, check_empty
 from store.raw import (
     KIB,
@@ -112,6 +113,7 @@ def test_a_failed_put_keeps_the_old_value_and_holds_nothing(open_store, disk, si
     with pytest.raises(StorageError, match=os.strerror(error)) as held:
         store.put(0, noise(size, 99))
     disk.behave()
+    settled(store)  # a write that began on the failing disk may have yet to report
     store.flush()
     assert store.stats().io_errors
     assert store.stats().stored_bytes == 900 * KIB, held
