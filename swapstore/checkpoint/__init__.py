@@ -1,4 +1,4 @@
-"""Streams training state to and from safetensors. docs/checkpoints.md describes the format."""
+"""Streams training state to and from safetensors, as docs/checkpoint-format.md describes."""
 
 from swapstore.checkpoint.export import export_weights
 from swapstore.checkpoint.loading import load_checkpoint

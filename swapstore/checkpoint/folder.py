@@ -6,7 +6,6 @@ between finds them by the id. A folder that does not exist yet is filled under a
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import secrets
@@ -15,6 +14,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from swapstore import paths
 from swapstore.checkpoint import manifest as manifests
 from swapstore.checkpoint.manifest import Manifest
 from swapstore.errors import ConfigError, CorruptionError
@@ -26,10 +26,7 @@ _STAGING = ".swapstore-partial"
 
 
 def resolve(path: object) -> Path:
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ConfigError(f"path={path!r:.80} is not the path of a folder.")
-    return Path(os.path.realpath(os.path.expanduser(text)))
+    return Path(os.path.realpath(paths.absolute(path, "folder")))
 
 
 class Draft:
@@ -63,7 +60,7 @@ def drafting(path: Path) -> Iterator[Draft]:
         if os.path.lexists(path):
             if not path.is_dir():
                 raise ConfigError(f"Cannot save to {str(path)!r}: it is not a folder.")
-            stack.enter_context(_locked(path))
+            stack.enter_context(paths.locked(path))
             _refuse_foreign(path)
             _tidy(path)
             stack.callback(_tidy, path)
@@ -76,7 +73,7 @@ def drafting(path: Path) -> Iterator[Draft]:
         _clear_staging(path)
         staging.mkdir()
         stack.callback(shutil.rmtree, staging, ignore_errors=True)
-        stack.enter_context(_locked(staging))
+        stack.enter_context(paths.locked(staging))
         yield Draft(staging)
         _tidy(staging)
         _sync(staging)
@@ -182,31 +179,14 @@ def _clear_staging(path: Path) -> None:
     """Removes what killed saves left beside `path`. A live save holds its folder's lock."""
     for name in os.listdir(path.parent):
         if name.startswith(".") and name.endswith(_STAGING):
-            with contextlib.suppress(OSError), _locked(path.parent / name, wait=False) as locked:
+            with (
+                contextlib.suppress(OSError),
+                paths.locked(path.parent / name, wait=False) as locked,
+            ):
                 # An empty one may be about to be locked.
                 abandoned = locked and os.listdir(path.parent / name)
                 if abandoned or name.startswith(_staging_prefix(path)):
                     shutil.rmtree(path.parent / name)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
-    """Yields False on a file system without locks."""
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise
-        except OSError:
-            locked = False
-        else:
-            locked = True
-        yield locked
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
-        os.close(fd)
 
 
 def _sync(folder: Path) -> None:

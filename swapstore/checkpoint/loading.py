@@ -18,6 +18,7 @@ from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import MALFORMED, Path, decode, tensor_key
 from swapstore.errors import ConfigError, CorruptionError, SwapError, first_few
 from swapstore.optim import Adam
+from swapstore.optim.adam import all_parameters
 from swapstore.paging.optimizer_state import unfinished_steps
 
 # Which of the model's tensors a checkpoint may lack. With "any" it may also have more.
@@ -181,7 +182,7 @@ class _Plan:
         except ValueError as problem:
             raise Mismatch(problem) from None
         known = itertools.chain(*optimizers.names_by_group(self._model, optimizer))
-        named = zip(optimizers.parameters_of(optimizer), known, strict=True)
+        named = zip(all_parameters(optimizer), known, strict=True)
         outside = [parameter for parameter, name in named if name is None]
         for key, parameter in zip(record.outside, outside, strict=True):
             self.targets.overwrite(key, parameter, "a parameter from outside the model")

@@ -1,6 +1,5 @@
 """What saving and loading need to know about an optimizer."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from swapstore.checkpoint import names
 from swapstore.checkpoint.manifest import OptimizerRecord
 from swapstore.errors import ConfigError
 from swapstore.optim import Adam
-from swapstore.optim.adam import _FINGERPRINT
+from swapstore.optim.adam import all_parameters
+from swapstore.optim.remainders import FINGERPRINT
 from swapstore.optim.state import Donated
 
 
@@ -28,10 +28,6 @@ def kind_of(optimizer: Optimizer) -> str:
         if cls is not Optimizer and cls.__module__.startswith("torch.optim."):
             return cls.__name__
     return type(optimizer).__name__
-
-
-def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def names_by_group(model: nn.Module, optimizer: Optimizer) -> list[list[str | None]]:
@@ -69,7 +65,7 @@ def reorder(state_dict: dict[str, Any], positions: list[list[int]]) -> None:
 
 def by_index(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[Any, Tensor]:
     indices = (index for group in state_dict.get("param_groups", ()) for index in group["params"])
-    return dict(zip(indices, parameters_of(optimizer), strict=False))
+    return dict(zip(indices, all_parameters(optimizer), strict=False))
 
 
 def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerRecord) -> None:
@@ -78,7 +74,7 @@ def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerR
     if isinstance(optimizer, Adam):
         for state in states.values():
             # The weights are in place, and it would hide an edit that keeps their norm.
-            state.pop(_FINGERPRINT, None)
+            state.pop(FINGERPRINT, None)
         optimizer.load_state_dict(state_dict | {"state": {i: Donated(states[i]) for i in states}})
         optimizer.skipped_steps = record.skipped_steps
         return

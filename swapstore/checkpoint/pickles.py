@@ -2,8 +2,8 @@
 
 import os
 import struct
-import uuid
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
@@ -12,41 +12,57 @@ import torch
 from torch import Tensor
 
 from swapstore.checkpoint.spans import Span, Spans, identity_of, require_plain_values
-from swapstore.paging.backing import TILE_BYTES, new_bytes
+from swapstore.paging.backing import new_bytes, tile_ranges
+from swapstore.paths import replacing
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip record, up to the lengths of its name and extra
+# A zip record has a header before its bytes, perhaps a descriptor after them, and an entry in the
+# directory. These read the lengths of the fields that follow a header and an entry.
+_HEADER = struct.Struct("<26xHH")
+_ENTRY = struct.Struct("<28xHHH12x")
+_HAS_DESCRIPTOR = 1 << 3
+_CRC_IN_DESCRIPTOR, _CRC_IN_ENTRY = 4, 16
 
 
 def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """An earlier file of that name stays until the new one is whole."""
     # torch lays the file out for blanks, whose memory is never touched, and leaves holes for them.
     blanks: dict[object, tuple[Tensor, Tensor]] = {}
     for name, tensor in tensors.items():
         require_plain_values(tensor, name)
         blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         blanks.setdefault(identity_of(tensor), (blank, tensor))
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("x+b") as file:
-            with torch.serialization.skip_data():
-                torch.save({name: blanks[identity_of(t)][0] for name, t in tensors.items()}, file)
-            with zipfile.ZipFile(file) as archive:
-                records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-            for number, (_, tensor) in enumerate(blanks.values()):
-                _fill(file, records[f"data/{number}"], tensor)
-            file.flush()
-            os.fsync(file)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    by_record = {f"data/{number}": tensor for number, (_, tensor) in enumerate(blanks.values())}
+    with replacing(path) as file:
+        with torch.serialization.skip_data():
+            torch.save({name: blanks[identity_of(t)][0] for name, t in tensors.items()}, file)
+        with zipfile.ZipFile(file) as archive:
+            records, entry = archive.infolist(), archive.start_dir
+        for record in records:
+            if (source := by_record.pop(record.filename.partition("/")[2], None)) is not None:
+                _write_crc(file, entry + _CRC_IN_ENTRY, _fill(file, record, source))
+            entry = _skip(file, entry, _ENTRY)
+        assert not by_record
 
 
-def _fill(file: IO[bytes], record: zipfile.ZipInfo, tensor: Tensor) -> None:
+def _fill(file: IO[bytes], record: zipfile.ZipInfo, tensor: Tensor) -> int:
+    """Returns the CRC of the bytes. torch does not check it, but other zip tools do."""
     assert record.file_size == tensor.nbytes
-    file.seek(record.header_offset)
-    file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
-    spans = Spans([Span(0, tensor.nbytes, "", tensor)])
-    for first in range(0, tensor.nbytes, TILE_BYTES):
-        tile = new_bytes(min(TILE_BYTES, tensor.nbytes - first))
+    _skip(file, record.header_offset, _HEADER)
+    spans, crc = Spans([Span(0, tensor.nbytes, "", tensor)]), 0
+    for first, end in tile_ranges(0, tensor.nbytes):
+        tile = new_bytes(end - first)
         spans.transfer(first, tile, loading=False)
-        file.write(tile.numpy().data)
+        file.write(data := tile.numpy().data)
+        crc = zlib.crc32(data, crc)
+    if record.flag_bits & _HAS_DESCRIPTOR:
+        _write_crc(file, file.tell() + _CRC_IN_DESCRIPTOR, crc)
+    return crc
+
+
+def _skip(file: IO[bytes], offset: int, layout: struct.Struct) -> int:
+    file.seek(offset)
+    return file.seek(sum(layout.unpack(file.read(layout.size))), os.SEEK_CUR)
+
+
+def _write_crc(file: IO[bytes], offset: int, crc: int) -> None:
+    file.seek(offset)
+    file.write(crc.to_bytes(4, "little"))

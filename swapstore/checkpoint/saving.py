@@ -27,6 +27,7 @@ from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import Path, encode
 from swapstore.checkpoint.writer import FileWriter, Section
 from swapstore.errors import ConfigError, StorageError, SwapError
+from swapstore.optim.adam import all_parameters
 from swapstore.paging import is_paged
 from swapstore.paging.optimizer_state import unfinished_steps
 from swapstore.paging.shards import local_of
@@ -175,7 +176,7 @@ def _gradients_of(model: nn.Module, section: Section) -> dict[str, Tree]:
 def _describe(optimizer: Optimizer, model: nn.Module, sections: list[Section]) -> OptimizerRecord:
     state_dict = optimizer.state_dict()
     groups = optimizers.names_by_group(model, optimizer)
-    named = list(zip(optimizers.parameters_of(optimizer), itertools.chain(*groups), strict=True))
+    named = list(zip(all_parameters(optimizer), itertools.chain(*groups), strict=True))
     known = {id(parameter): name for parameter, name in named if name}
     parameters = optimizers.by_index(state_dict, optimizer)
 

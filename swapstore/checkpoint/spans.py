@@ -12,8 +12,8 @@ from torch import Tensor
 
 from swapstore.errors import ConfigError
 from swapstore.paging import internals, is_paged
+from swapstore.paging.layouts import byte_range
 from swapstore.paging.shards import Rows, is_sharded, local_of, rows_of
-from swapstore.paging.tensor import byte_range
 
 # Operations on paged tensors change their bookkeeping, which plain transfers do not.
 _operations = threading.Lock()

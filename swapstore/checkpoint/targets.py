@@ -14,7 +14,8 @@ from swapstore.checkpoint.manifest import Stored
 from swapstore.checkpoint.spans import identity_of, memory_of, require_plain_values
 from swapstore.errors import BudgetError, StorageError
 from swapstore.optim.state import new_state
-from swapstore.paging import internals, is_paged
+from swapstore.paging import is_paged
+from swapstore.paging.layouts import is_dense
 from swapstore.paging.shards import is_sharded, local_of, with_padding
 from swapstore.paging.tensor import alias_like, covers_backing
 from swapstore.sizes import format_size
@@ -118,7 +119,7 @@ class Targets:
         kinds = {(is_sharded(t), is_paged(local_of(t))) for t in (present, parameter)}
         if present.layout != torch.strided or len(kinds) > 1:
             return False
-        alone = memory_of(present) not in self._memories and internals.is_dense(present)
+        alone = memory_of(present) not in self._memories and is_dense(present)
         return alone and self._fits(key, present)
 
     def _take_memory(self, key: str) -> None:

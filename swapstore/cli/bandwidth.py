@@ -7,7 +7,7 @@ import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from swapstore.aio import SwapFile
 from swapstore.errors import ConfigError, StorageError
 from swapstore.sizes import GIB, KIB, MIB, format_size
 from swapstore.store import Access, BlockStore
+from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
 
 STAGES = ("Laying out data", "Writing", "Reading", "Reading and writing", "Timing single requests")
 MIN_SIZE = 64 * MIB
@@ -51,19 +52,6 @@ class Measurement(Trial):
     data_bytes: int
     backend: str
     direct: bool
-
-
-@contextlib.contextmanager
-def borrowed_folders(paths: Sequence[Path]) -> Iterator[None]:
-    """Removes again the folders that opening a store creates."""
-    absolute = [Path(os.path.abspath(os.path.expanduser(path))) for path in paths]
-    missing = {p for path in absolute for p in (path, *path.parents) if not os.path.lexists(p)}
-    try:
-        yield
-    finally:
-        for folder in sorted(missing, reverse=True):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
 
 
 def choose_size(paths: Sequence[Path], wanted: int | None) -> int:
@@ -123,10 +111,14 @@ def measure(
 
 class Rig:
     def __init__(
-        self, paths: Sequence[Path], size: int, request_size: int | None = None, depth: int = 16
+        self,
+        paths: Sequence[Path],
+        size: int,
+        request_size: int | None = None,
+        depth: int = DEFAULT_QUEUE_DEPTH,
     ) -> None:
         pool = min(_POOL_PER_DRIVE * len(paths), size // 4)
-        workers = min(16, len(os.sched_getaffinity(0)))
+        workers = len(os.sched_getaffinity(0))
         self.store = BlockStore(paths, pool, workers, "auto", request_size, depth)
         block_size = min(_BLOCK, pool // 32 // _LATENCY_BYTES * _LATENCY_BYTES)
         self.blocks = [

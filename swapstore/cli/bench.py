@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from swapstore.cli.console import plain_console
 from swapstore.errors import ConfigError
+from swapstore.paths import borrowed_folders
 from swapstore.sizes import KIB, MIB, format_size, parse_size
 
 if TYPE_CHECKING:
@@ -47,7 +49,7 @@ def bench(
     errors = Console(stderr=True)
     result: dict[str, Any]
     with (
-        bandwidth.borrowed_folders(paths),
+        borrowed_folders(paths),
         Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress,
     ):
         data_size = bandwidth.choose_size(paths, wanted)
@@ -74,7 +76,7 @@ def bench(
     if as_json:
         typer.echo(json.dumps(result, indent=2))
         return
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     console.print(f"Swapping to {', '.join(map(str, paths))}")
     console.print(_sweep_table(result) if sweep else _table(result))
     if sweep:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from swapstore.cli.console import plain_console
 from swapstore.errors import SwapError
 from swapstore.log import logger
+from swapstore.paths import borrowed_folders
 from swapstore.sizes import format_size
 
 if TYPE_CHECKING:
@@ -29,7 +31,6 @@ def doctor(
 ) -> None:
     """Try all that training needs of this machine. Exits with 1 only if it cannot work."""
     from swapstore.cli import probes
-    from swapstore.cli.bandwidth import borrowed_folders
 
     logger.setLevel(logging.ERROR)  # the findings say the same
     findings, settings = _read(config, ranks) if config else ([], None)
@@ -98,7 +99,6 @@ def _service(socket: str) -> "Finding":
 
 
 def _show(findings: "list[Finding]", works: bool) -> None:
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
@@ -108,7 +108,7 @@ def _show(findings: "list[Finding]", works: bool) -> None:
         table.add_column(overflow="fold")
     for check, status, finding, fix in findings:
         table.add_row(Text(status, colours[status]), check, finding + f"\nFix: {fix}" * bool(fix))
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     console.print(table)
     console.print(
         "Training can work here." if works else "Training cannot work until that is fixed."

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from swapstore.cli.console import plain_console
 from swapstore.sizes import format_size, parse_size
 
 _DAY = 86_400
@@ -143,7 +144,6 @@ def _problems(plan: dict[str, Any], ram_only: bool) -> list[str]:
 
 
 def _show(plan: dict[str, Any]) -> None:
-    from rich.console import Console
     from rich.table import Table
 
     size = {key: format_size(value) for key, value in plan.items() if type(value) is int}
@@ -179,4 +179,4 @@ def _show(plan: dict[str, Any]) -> None:
     table = Table(show_header=False)
     for row in rows.items():
         table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    plain_console().print(table)

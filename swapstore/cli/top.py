@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from swapstore.cli.console import plain_console
 from swapstore.errors import ConfigError, StorageError
 from swapstore.sizes import MIB, format_size
 
@@ -28,10 +29,9 @@ def top(
     as_json: Annotated[bool, typer.Option("--json", help="The same, as JSON.")] = False,
 ) -> None:
     """Watch a training process or the service, through its metrics."""
-    from rich.console import Console
     from rich.live import Live
 
-    url, console = _url_for(address), Console(markup=False, highlight=False, emoji=False)
+    url, console = _url_for(address), plain_console()
     before = _scrape(url)
     if once or as_json or not console.is_terminal:
         time.sleep(interval)

@@ -3,7 +3,12 @@
 import difflib
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 def find_name(given: object, names: Collection[str]) -> str:
@@ -29,3 +34,14 @@ def check_names(given: Collection[str], known: Mapping[str, bool], where: str, o
             raise ValueError(f"{owner} takes no {where}.{name:.80}{hint}")
     if missing := [name for name, required in known.items() if required and name not in given]:
         raise ValueError(f"{owner} needs {', '.join(f'{where}.{name}' for name in missing)}")
+
+
+def validate(model: type[Model], given: Mapping[str, Any], where: str) -> Model:
+    """Raises ValueError, naming the first bad value."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(
+            f"{where}.{first['loc'][0]}: {first['msg']} (got {first['input']!r:.80})"
+        ) from None

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from torch.optim import Optimizer
 
-from swapstore.engine.arguments import check_names, find_name, parameters_of
+from swapstore.engine.arguments import Rate, check_names, find_name, parameters_of, validate
 from swapstore.errors import ConfigError
 from swapstore.optim import Adam, AdamW
 
@@ -19,7 +19,6 @@ _TORCH: dict[str, Any] = {
     if inspect.isclass(cls) and name not in ("Optimizer", "Muon", "LBFGS")
 }
 
-Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -51,14 +50,8 @@ def check(name: str, params: Mapping[str, Any]) -> None:
     is_adam = name in ("Adam", "AdamW")
     known = dict.fromkeys(_AdamParams.model_fields, False)
     check_names(params, known if is_adam else parameters_of(_TORCH[name]), "optimizer.params", name)
-    try:
-        if is_adam:
-            _AdamParams(**params)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(
-            f"optimizer.params.{first['loc'][0]}: {first['msg']} (got {first['input']!r:.80})"
-        ) from None
+    if is_adam:
+        validate(_AdamParams, params, "optimizer.params")
 
 
 def from_config(name: str, params: Mapping[str, Any], parameters: Iterable[Any]) -> Optimizer:

@@ -13,6 +13,7 @@ from swapstore.engine.stores import serve_metrics, store_for
 from swapstore.log import logger
 from swapstore.paging import internals, offload, store_of
 from swapstore.paging.fsdp import has_shards
+from swapstore.paging.models import accelerator_of
 from swapstore.store import Store
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -46,9 +47,8 @@ def place(model: nn.Module, config: Config, device: torch.device | None = None) 
 
 def device_for(model: nn.Module) -> torch.device:
     """As DeepSpeed does, this rank's GPU if there is one."""
-    present = next((p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)), None)
     gpu = torch.device("cuda", launching.local_rank())
-    return present or (gpu if torch.cuda.is_available() else torch.device("cpu"))
+    return accelerator_of(model) or (gpu if torch.cuda.is_available() else torch.device("cpu"))
 
 
 def with_precision_of(model: nn.Module, config: Config) -> Config:

@@ -1,7 +1,6 @@
 """An engine's checkpoints: one folder for each tag, and a file `latest` that names the newest."""
 
 import os
-import uuid
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from swapstore.checkpoint.team import Team
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import logger
 from swapstore.paging import tensorfile
+from swapstore.paths import replacing
 
 _LATEST = "latest"
 _MAX_TAG = 255
@@ -31,17 +31,12 @@ def folder_for(directory: folder.Location, tag: object, as_latest: bool = False)
 
 
 def note_latest(directory: folder.Location, tag: object) -> None:
-    root = folder.resolve(directory)
-    partial = root / f".{uuid.uuid4().hex}.partial"
+    latest = folder.resolve(directory) / _LATEST
     try:
-        with partial.open("x", encoding="utf-8") as file:
-            file.write(str(tag))
-            file.flush()
-            os.fsync(file)
-        partial.replace(root / _LATEST)
+        with replacing(latest) as file:
+            file.write(str(tag).encode())
     except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise StorageError(f"Cannot write {str(root / _LATEST)!r}: {error}.") from error
+        raise StorageError(f"Cannot write {str(latest)!r}: {error}.") from error
 
 
 def find(directory: folder.Location, tag: object) -> Path | None:

@@ -15,11 +15,10 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    ValidationError,
 )
 from torch.optim import Optimizer
 
-from swapstore.engine.arguments import check_names, find_name, parameters_of
+from swapstore.engine.arguments import check_names, find_name, parameters_of, validate
 from swapstore.errors import ConfigError
 from swapstore.log import logger
 
@@ -227,13 +226,7 @@ def _curve(name: str, params: Mapping[str, Any], auto: Collection[str]) -> _Curv
     fields = _CURVES[name].model_fields
     given = {key: _AUTO[key] for key in _AUTO if key in auto and key in fields} | dict(params)
     check_names(given, {k: f.is_required() for k, f in fields.items()}, "scheduler.params", name)
-    try:
-        return _CURVES[name].model_validate(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(
-            f"scheduler.params.{first['loc'][0]}: {first['msg']} (got {first['input']!r:.80})"
-        ) from None
+    return validate(_CURVES[name], given, "scheduler.params")
 
 
 def _of(values: float | list[float], group: int) -> float:

@@ -1,7 +1,6 @@
 """One update, for the engine and the Trainer: unscale, clip, and step unless it overflowed."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakMethod, ref
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 from swapstore.engine import lockstep
 from swapstore.engine.scaling import LossScaler
 from swapstore.optim import Adam
-from swapstore.optim.adam import note_skipped_step
+from swapstore.optim.adam import all_parameters, skip_step
 from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.masters import step_on_masters
 from swapstore.optim.state import MASTERS
@@ -30,7 +29,7 @@ class Stepper:
         self._publish(overflowed=False)
 
     def parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return all_parameters(self.optimizer)
 
     def clip(self, parameters: Iterable[Tensor], max_norm: float, excess: float) -> float:
         """Returns the norm. The gradients are `excess` times their true size."""
@@ -53,12 +52,7 @@ class Stepper:
         optimizer, factor, finite = self.optimizer, self._factor, math.isfinite(self.norm)
         self._factor = None
         if not finite:
-            note_skipped_step(optimizer)
-            if isinstance(optimizer, Adam):
-                optimizer.skipped_steps += 1
-            if not self.scaler.is_dynamic:
-                message = f"Skipping an optimizer step, because the gradients' norm is {self.norm}."
-                warnings.warn(message, RuntimeWarning, stacklevel=4)
+            skip_step(optimizer, self.norm, expected=self.scaler.is_dynamic)
         else:
             self._apply(factor)
         self.scaler.update(overflowed=not finite)

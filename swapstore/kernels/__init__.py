@@ -11,6 +11,7 @@ BF16: int = lib.SW_BF16
 FP16: int = lib.SW_FP16
 # The bytes an element takes in each of Adam's operands, but for amsgrad's.
 WIDTHS = {FP32: (4, 4, 4, 4), BF16: (2, 2, 4, 4, 2), FP16: (2, 2, 4, 4, 4)}
+GRADIENT = 1  # the place of the one operand that Adam only reads
 
 # The levels that this processor runs, least first.
 LEVELS = ("portable", "AVX2", "AVX-512")[: lib.sw_best_level() + 1]

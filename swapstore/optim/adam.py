@@ -19,26 +19,23 @@ from torch.optim.optimizer import ParamsT
 from swapstore.errors import ConfigError, SwapError
 from swapstore.kernels import AdamArguments, AdamSettings
 from swapstore.optim.clipping import clip_factor, global_norm
+from swapstore.optim.remainders import FINGERPRINT, Remainders
 from swapstore.optim.state import (
     MASTERS,
     Donated,
-    LastWritten,
     complete_state,
-    fingerprint_of,
     new_state,
     state_dtypes,
 )
 from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
 from swapstore.paging import internals, is_paged, store_of
 from swapstore.paging.backing import Backing
-from swapstore.paging.gradients import FORMATS, paged_gradient, scale_gradient
+from swapstore.paging.gradients import paged_gradient, scale_gradient
+from swapstore.paging.norms import FORMATS
 from swapstore.paging.optimizer_state import unfinished_steps
-from swapstore.paging.shards import is_sharded, local_of, own_part, with_padding
+from swapstore.paging.shards import local_of, own_part, with_padding
 from swapstore.paging.tensor import can_be_paged
 from swapstore.store import Blocks, Update, blocks_of
-
-_REMAINDER = MASTERS[torch.bfloat16][0]
-_FINGERPRINT = "master_fingerprint"  # only in saved state
 
 
 class Adam(torch.optim.Adam):
@@ -89,7 +86,7 @@ class Adam(torch.optim.Adam):
         self.max_grad_norm = max_grad_norm
         self.grad_norm: float | None = None  # at the last step, before clipping
         self.skipped_steps = 0
-        self._last_written: dict[Tensor, LastWritten] = {}
+        self._remainders = Remainders()
 
     @internals.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -111,10 +108,7 @@ class Adam(torch.optim.Adam):
             )
         self.grad_norm = norm = global_norm(gradients) * self._gradient_factor
         if not math.isfinite(norm):
-            self.skipped_steps += 1
-            note_skipped_step(self)
-            message = f"Skipping an optimizer step, because the gradients' norm is {norm}."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            skip_step(self, norm)
             return
         factor = clip_factor(norm, self.max_grad_norm) if self.max_grad_norm else 1.0
         self._update(work, factor * self._gradient_factor)
@@ -136,7 +130,7 @@ class Adam(torch.optim.Adam):
         alive = []  # temporary gradients must outlive the queueing of their updates
         for parameter, group in work:
             state = self.state[parameter]
-            self._void_edited_remainder(parameter)
+            self._remainders.void_edited(parameter, state)
             operands: list[Any] = [local_of(parameter), _gradient_for(parameter)]
             operands += complete_state(parameter, state, group["amsgrad"])
             alive.append(operands)
@@ -180,46 +174,17 @@ class Adam(torch.optim.Adam):
         parameters = [parameter for parameter, _ in work]
         torch.autograd.graph.increment_version(parameters)
         for parameter in parameters:
-            self.state[parameter]["step"] += 1
-            self._watch_for_edits(parameter)
+            state = self.state[parameter]
+            state["step"] += 1
+            self._remainders.watch(parameter, state)
         unfinished_steps.discard(self)
-
-    def _watch_for_edits(self, parameter: Tensor) -> None:
-        state = self.state.get(parameter, {})
-        fingerprint = state.pop(_FINGERPRINT, None)
-        if parameter.dtype == torch.bfloat16 and _REMAINDER in state:
-            self._last_written[parameter] = LastWritten(local_of(parameter), fingerprint)
 
     def _expect_new_weights(self) -> None:
         """They are about to be loaded with their state, so the old ones need not be kept."""
-        self._last_written = {}
-
-    def _edits_of(self, parameter: Tensor) -> LastWritten | None:
-        last_written = self._last_written.get(parameter) if self._last_written else None
-        remainder = self.state[parameter].get(_REMAINDER) if last_written else None
-        if last_written is None or remainder is None or remainder.shape != parameter.shape:
-            return None
-        return last_written if last_written.may_be_edited(local_of(parameter)) else None
-
-    def _void_edited_remainder(self, parameter: Tensor) -> None:
-        if edits := self._edits_of(parameter):
-            edits.void_edited(local_of(parameter), local_of(self.state[parameter][_REMAINDER]))
-        if self._last_written:
-            self._last_written.pop(parameter, None)
+        self._remainders = Remainders()
 
     def _standalone_state(self, parameter: Tensor) -> dict[str, Any]:
-        """With no edit left to be noticed. Our own state stays as it is: the edit may be undone."""
-        state: dict[str, Any] = self.state[parameter]
-        if parameter not in self._last_written or _REMAINDER not in state:
-            return state
-        with torch.no_grad():
-            remainder = state[_REMAINDER]
-            if edits := self._edits_of(parameter):
-                remainder = new_state(parameter, _REMAINDER, remainder.dtype).copy_(remainder)
-                edits.void_edited(local_of(parameter), local_of(remainder))
-            if is_sharded(parameter):  # a fingerprint would hold for one rank only
-                return state | {_REMAINDER: remainder}
-            return state | {_REMAINDER: remainder, _FINGERPRINT: fingerprint_of(parameter)}
+        return self._remainders.standalone(parameter, self.state[parameter])
 
     def state_dict(self) -> dict[str, Any]:
         def settle(_: object, packed: dict[str, Any]) -> None:
@@ -237,7 +202,7 @@ class Adam(torch.optim.Adam):
 
         def take_tensors(_: object, given: dict[str, Any]) -> dict[str, Any]:
             ids = [index for group in given["param_groups"] for index in group["params"]]
-            parameters = [p for group in self.param_groups for p in group["params"]]
+            parameters = all_parameters(self)
             rest = dict(given["state"])
             for index, parameter in zip(ids, parameters, strict=False):
                 if index in rest and len(ids) == len(parameters):
@@ -245,13 +210,13 @@ class Adam(torch.optim.Adam):
             return given | {"state": rest}
 
         def put_tensors(_: object) -> None:
-            self._last_written = {}
+            self._remainders = Remainders()
             for parameter, tensors in loaded.items():
                 state = self.state[parameter]
                 state.update(tensors)
                 if "step" in state:
                     state["step"] = state["step"].to("cpu", torch.float32, copy=True)
-                self._watch_for_edits(parameter)
+                self._remainders.watch(parameter, state)
 
         with (
             self.register_load_state_dict_pre_hook(take_tensors),
@@ -266,10 +231,10 @@ class Adam(torch.optim.Adam):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._last_written = {}
-        for parameter in self.state:
+        self._remainders = Remainders()
+        for parameter, own in self.state.items():
             if isinstance(parameter, Tensor):
-                self._watch_for_edits(parameter)
+                self._remainders.watch(parameter, own)
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -288,9 +253,19 @@ class AdamW(Adam, torch.optim.AdamW):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
-def note_skipped_step(optimizer: torch.optim.Optimizer) -> None:
-    if store := store_of(p for group in optimizer.param_groups for p in group["params"]):
+def all_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def skip_step(optimizer: torch.optim.Optimizer, norm: float, expected: bool = False) -> None:
+    """Counts a step whose gradients are not finite. A dynamic loss scale has `expected` ones."""
+    if isinstance(optimizer, Adam):
+        optimizer.skipped_steps += 1
+    if store := store_of(all_parameters(optimizer)):
         blocks_of(store).note_skipped_step()
+    if not expected:
+        message = f"Skipping an optimizer step, because the gradients' norm is {norm}."
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 def _noting_calls(reference: ReferenceType[Any]) -> Callable[..., Any]:
@@ -340,7 +315,7 @@ def _adopt(
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Splits a loaded state into our own copies of its tensors, and the rest."""
     rest = dict(state)
-    tensors = {_FINGERPRINT: rest.pop(_FINGERPRINT)} if _FINGERPRINT in rest else {}
+    tensors = {FINGERPRINT: rest.pop(FINGERPRINT)} if FINGERPRINT in rest else {}
     masters = {name: rest.pop(name) for name, _ in MASTERS.values() if name in rest}
     for name, dtype in state_dtypes(parameter, amsgrad=True).items():
         value = rest.pop(name, masters.get(name))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swapstore.paging.gradients import scale_gradient, square_sum, start_square_sum
+from swapstore.paging.gradients import scale_gradient
+from swapstore.paging.norms import square_sum, start_square_sum
 from swapstore.paging.shards import groups_sharing, is_sharded, local_of, with_padding
 
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swapstore.paging import internals, is_paged
-from swapstore.paging.backing import Snapshot
+from swapstore.paging import is_paged
 from swapstore.paging.boxes import Box
-from swapstore.paging.gradients import host_square_sum
+from swapstore.paging.layouts import is_dense
 from swapstore.paging.shards import (
     is_sharded,
     local_of,
@@ -21,7 +20,7 @@ from swapstore.paging.shards import (
     sharded_like,
     without_padding,
 )
-from swapstore.paging.tensor import alias, alias_like
+from swapstore.paging.tensor import alias
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MAXIMUM = "max_exp_avg_sq"
@@ -65,9 +64,7 @@ def new_state(parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         return sharded_like(new_state(local_of(parameter), name, dtype), parameter)
     if not is_paged(parameter):
         return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
-    layout = (
-        parameter if internals.is_dense(parameter) else torch.empty(parameter.shape, device="meta")
-    )
+    layout = parameter if is_dense(parameter) else torch.empty(parameter.shape, device="meta")
     count = padded_count(parameter)
     backing = parameter._backing.derive(count * dtype.itemsize, f"{name} of", name)
     if count > parameter.numel():
@@ -95,47 +92,3 @@ def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> l
                 state[name].copy_(value)
         tensors.append(local_of(state[name]))
     return tensors
-
-
-def fingerprint_of(parameter: Tensor) -> float:
-    """The same on any device: a card would round its own sum differently."""
-    return host_square_sum(parameter if is_paged(parameter) else parameter.cpu())
-
-
-class LastWritten:
-    """A bf16 weight as Adam left it. Where the user has changed it since, its remainder is void.
-    Elsewhere it must stay, or a `clamp_` after every step would erase all updates smaller than
-    bf16 can show.
-
-    A loaded remainder comes with its weight's `fingerprint`, since the model may be loaded after
-    the optimizer, and that is no edit.
-    """
-
-    def __init__(self, parameter: Tensor, fingerprint: float | None = None) -> None:
-        self._fingerprint = fingerprint
-        self._layout = torch.empty_strided(
-            parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
-        )
-        self._offset = int(parameter.storage_offset())
-        self._values: Snapshot | Tensor = (
-            Snapshot(parameter._backing) if is_paged(parameter) else parameter.detach().clone()
-        )
-
-    def may_be_edited(self, parameter: Tensor) -> bool:
-        if isinstance(self._values, Snapshot):
-            same_place = is_paged(parameter) and parameter._backing is self._values.backing
-            place = parameter.stride(), parameter.storage_offset()
-            if same_place and place == (self._layout.stride(), self._offset):
-                return False
-        return self._fingerprint is None or self._fingerprint != fingerprint_of(parameter)
-
-    def void_edited(self, parameter: Tensor, remainder: Tensor) -> None:
-        values = self._values
-        if isinstance(values, Snapshot):
-            values = alias_like(values.backing, self._layout, self._offset)
-        if parameter.shape == values.shape and parameter.dtype == values.dtype:
-            values = values.to(parameter.device)
-            edited = parameter.detach().view(torch.int16) != values.view(torch.int16)
-            remainder.masked_fill_(edited, 0)
-        else:
-            remainder.zero_()

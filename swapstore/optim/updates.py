@@ -9,18 +9,11 @@ from torch import Tensor
 from swapstore import kernels
 from swapstore.aio import Kernel
 from swapstore.kernels import AdamArguments, AdamSettings
-from swapstore.paging import internals, is_paged
+from swapstore.paging import is_paged
 from swapstore.paging.boxes import boxes_of
+from swapstore.paging.layouts import is_dense, same_order
 from swapstore.paging.tensor import PagedTensor, can_be_paged, covers_backing
 from swapstore.store import Update
-
-
-def same_order(first: Tensor, second: Tensor) -> bool:
-    """Whether two dense tensors of one shape have their elements in the same order in memory."""
-    if first.stride() == second.stride():
-        return True
-    strides = zip(first.shape, first.stride(), second.stride(), strict=True)
-    return all(size == 1 or one == other for size, one, other in strides)
 
 
 def can_defer(operands: Sequence[Tensor]) -> bool:
@@ -38,7 +31,7 @@ def can_defer(operands: Sequence[Tensor]) -> bool:
 
 def deferred_update(operands: Sequence[PagedTensor], arguments: AdamArguments) -> Update:
     """The gradient's pending scale must be part of `arguments`."""
-    written = [index != 1 for index in range(len(operands))]
+    written = [index != kernels.GRADIENT for index in range(len(operands))]
     for tensor, changes in zip(operands, written, strict=True):
         if changes:
             tensor._backing.before_reading()
@@ -61,7 +54,7 @@ def update_now(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
 
 def _run_kernel(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
     weight = operands[0]
-    order = weight if internals.is_dense(weight) else torch.empty(weight.shape, device="meta")
+    order = weight if is_dense(weight) else torch.empty(weight.shape, device="meta")
 
     def addressable(tensor: Tensor) -> Tensor:
         if (
@@ -77,7 +70,7 @@ def _run_kernel(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
     reals = [addressable(tensor) for tensor in operands]
     arguments.run([real.data_ptr() for real in reals], weight.numel())
     for index, (tensor, real) in enumerate(zip(operands, reals, strict=True)):
-        if real is not tensor and index != 1:
+        if real is not tensor and index != kernels.GRADIENT:
             tensor.copy_(real)
 
 

@@ -214,8 +214,7 @@ class Backing:
 
     def _copy_into(self, copy: Backing) -> Backing:
         buffer = new_bytes(min(self.nbytes, TILE_BYTES))
-        for first in range(0, 0 if self.hollow else self.nbytes, TILE_BYTES):
-            end = min(self.nbytes, first + TILE_BYTES)
+        for first, end in tile_ranges(0, 0 if self.hollow else self.nbytes):
             self.read(first, end, buffer)
             copy.write(first, end, buffer)
         return copy
@@ -285,8 +284,7 @@ class Backing:
     def settle(self) -> None:
         """Brings the values into the block, but for their pending scale."""
         if source := self.source:
-            for first in range(0, self.nbytes, TILE_BYTES):
-                end = min(self.nbytes, first + TILE_BYTES)
+            for first, end in tile_ranges(0, self.nbytes):
                 self._write_block(first, end, source(first, end))
             self.source = None
         elif heir := self.heir:
@@ -366,13 +364,16 @@ class Backing:
         buffer = new_bytes(min(self.nbytes, TILE_BYTES))
         # Into a new block, so that a failure halfway leaves nothing scaled twice.
         scaled = self.derive(self.nbytes, "scaled", "gradients")
-        for first in range(0, self.nbytes, TILE_BYTES):
-            end = min(self.nbytes, first + TILE_BYTES)
+        for first, end in tile_ranges(0, self.nbytes):
             self.blocks.read(block, first, end, buffer.data_ptr(), buffer)
             buffer[: end - first].view(dtype).mul_(self.scale)
             scaled.write(first, end, buffer)
         scaled.block.rename(block.name)
         self.block, scaled.block, self.scale = scaled.block, block, 1.0
+
+
+def tile_ranges(first: int, end: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(end, start + TILE_BYTES)) for start in range(first, end, TILE_BYTES))
 
 
 def new_bytes(count: int, device: torch.device = CPU) -> torch.Tensor:

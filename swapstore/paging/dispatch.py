@@ -19,6 +19,7 @@ from swapstore.paging.backing import Backing
 from swapstore.paging.boxes import boxes_of
 from swapstore.paging.device import BACKENDS, is_supported, resolve
 from swapstore.paging.internals import Operator
+from swapstore.paging.layouts import is_dense, span_bytes
 from swapstore.paging.listwise import one_by_one
 from swapstore.paging.operands import (
     Args,
@@ -39,7 +40,6 @@ from swapstore.paging.tensor import (
     is_paged,
     ordinary_copy,
     page_copy,
-    span_bytes,
 )
 from swapstore.paging.tiles import RANDOM_FILLS, run_oversize
 
@@ -259,7 +259,7 @@ def _page_result(source: Tensor, result: Tensor) -> Tensor:
     if is_paged(source) and can_be_paged(result) and _pages_results(source, result):
         size, device = span_bytes(result), result.device
         backing = source._backing.derive(size, "state of", "state", device=device)
-        if backing.tier and internals.is_dense(result):
+        if backing.tier and is_dense(result):
             return alias_like(backing, result).copy_(result)  # it stays on the card
         return page_copy(result, backing)
     return result

@@ -16,8 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from swapstore.paging import tensorfile
 from swapstore.paging.addresses import only_comparing
+from swapstore.paging.layouts import span_bytes
 from swapstore.paging.operands import map_tensors, tensors_in
-from swapstore.paging.tensor import can_be_paged, is_paged, page_copy, span_bytes
+from swapstore.paging.tensor import can_be_paged, is_paged, page_copy
 
 Function = Callable[..., Any]
 

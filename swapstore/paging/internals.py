@@ -113,18 +113,6 @@ def observe_cuda_out_of_memory(observer: Callable[..., None]) -> None:
     _C._cuda_attach_out_of_memory_observer(observer)
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the elements fill a stretch of memory exactly, in any order."""
-    if tensor.is_contiguous():
-        return True
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
-
-
 def honour_lazy_signs() -> None:
     """For the rest of this `__torch_dispatch__` call. torch turns off the handling of conjugated
     and negated views there, so a kernel that makes one of its own would get wrong numbers."""

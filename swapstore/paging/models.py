@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
-from swapstore import kernels
 from swapstore.errors import ConfigError, SwapError
-from swapstore.log import announce
 from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, Hollow, new_bytes
 from swapstore.paging.device import Device, resolve, tier_for
@@ -20,19 +18,18 @@ from swapstore.paging.exporting import hook_libraries
 from swapstore.paging.fsdp import has_shards, hook_fsdp, page_shards
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
 from swapstore.paging.guards import NO_DDP, guard_torch
+from swapstore.paging.layouts import byte_range, view_on
 from swapstore.paging.optimizer_state import hook_optimizers
 from swapstore.paging.shards import local_of
+from swapstore.paging.summary import summarize
 from swapstore.paging.tensor import (
     OWN_ATTRIBUTES,
     PagedTensor,
     alias_like,
-    byte_range,
     can_be_paged,
     is_paged,
     paged_class,
-    view_on,
 )
-from swapstore.sizes import format_size
 from swapstore.store import Store, blocks_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,8 +49,7 @@ def offload(
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"offload takes a torch.nn.Module, not {type(model).__name__}.")
-    present = next((p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)), None)
-    target = _open_tier(store, device, device_memory, present)
+    target = _open_tier(store, device, device_memory, accelerator_of(model))
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ConfigError(NO_DDP)
     count = page_shards(model, store) + page_parameters(model.named_parameters(), store)
@@ -61,7 +57,7 @@ def offload(
         _move(model, target)
     if count:
         heap.start_afresh()
-        _summarize([model], store)
+        summarize([model], store)
     _name_blocks(model)
     return model
 
@@ -120,7 +116,7 @@ def building_with(
     if hollow:
         hollow.sealed = True
     else:
-        _summarize(roots, store)
+        summarize(roots, store)
 
 
 def materialize(model: Model) -> Model:
@@ -159,6 +155,10 @@ def retire(parameter: Tensor) -> list[Callable[..., None]]:
 def store_of(parameters: Iterable[Tensor]) -> Store | None:
     """The store of the first paged parameter."""
     return next((p._backing.store for p in map(local_of, parameters) if is_paged(p)), None)
+
+
+def accelerator_of(model: nn.Module) -> torch.device | None:
+    return next((p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)), None)
 
 
 def page_parameters(
@@ -244,25 +244,3 @@ def _name_blocks(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if is_paged(local := local_of(parameter)):
             local._backing.block.rename(name)
-
-
-def _summarize(models: list[nn.Module], store: Store) -> None:
-    parameters = {id(p): local_of(p) for model in models for p in model.parameters()}.values()
-    paged = [p for p in parameters if is_paged(p) and p._backing.store is store]
-    if not paged:
-        return
-    blocks = blocks_of(store)
-    where = ", ".join(map(repr, blocks.folders)) or "RAM only"
-    loose = "not pinned (slower if the system swaps it out; see ulimit -l)"
-    pool = f"{format_size(blocks.budget)} pool, {'pinned' if blocks.arena.locked else loose}"
-    tiers = dict.fromkeys(p._backing.tier for p in paged if p._backing.tier)
-    cards = "".join(f"; up to {format_size(tier.budget)} on {tier.device}" for tier in tiers)
-    share = "this rank's " if any(map(has_shards, models)) else ""
-    skipped = len(parameters) - len(paged)
-    announce(
-        f"swapstore: paging {share}{sum(p.numel() for p in paged):,} parameters "
-        f"({len(paged):,} tensors, {format_size(sum(p.nbytes for p in paged))}"
-        f"{f'; {skipped:,} other tensors are not paged' if skipped else ''}) "
-        f"with their gradients and optimizer state to {where}; {pool}; I/O: {blocks.io_method}; "
-        f"SIMD: {kernels.LEVELS[kernels.level]}{cards}"
-    )

@@ -11,22 +11,13 @@ from swapstore.errors import BudgetError, SwapError
 from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, new_bytes
 from swapstore.paging.device.tier import Tier
-from swapstore.paging.tensor import (
-    PagedTensor,
-    alias_like,
-    byte_range,
-    covers_backing,
-    is_paged,
-    span_bytes,
-    view_on,
-)
-from swapstore.sizes import MIB, format_size
+from swapstore.paging.layouts import byte_range, span_bytes, view_on
+from swapstore.paging.tensor import PagedTensor, alias_like, covers_backing, is_paged
+from swapstore.sizes import MIB, TENSOR_ALIGNMENT, format_size
 from swapstore.store import Access, Block, Blocks
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
-
-_ALIGNMENT = 64  # a copy keeps its offset from this, as some kernels' rounding depends on it
 
 
 class Call(NamedTuple):
@@ -221,7 +212,7 @@ def run_on_copies(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
     )
     copies = {}
     for backing, (first, end) in spans.items():
-        padding = first % _ALIGNMENT
+        padding = first % TENSOR_ALIGNMENT  # kept, as some kernels' rounding depends on it
         copies[backing] = new_bytes_for(backing, padding + end - first)[padding:]
         if not (unread and backing is target._backing):
             backing.read(first, end, copies[backing])

@@ -15,8 +15,9 @@ from torch.optim.optimizer import (
 )
 
 from swapstore.paging import internals
+from swapstore.paging.layouts import span_bytes
 from swapstore.paging.shards import local_of
-from swapstore.paging.tensor import PagedTensor, can_be_paged, is_paged, page_copy, span_bytes
+from swapstore.paging.tensor import PagedTensor, can_be_paged, is_paged, page_copy
 
 # Those whose last step began to change things and has not ended. Their state must not be saved.
 unfinished_steps: WeakSet[torch.optim.Optimizer] = WeakSet()

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from swapstore.errors import ConfigError
 from swapstore.paging import internals
 from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.layouts import view_on
 from swapstore.paging.operands import holding
-from swapstore.paging.tensor import PagedTensor, is_paged, view_on
+from swapstore.paging.tensor import PagedTensor, is_paged
 from swapstore.store import Access
 
 _stays: dict[Backing, "_Stay"] = {}

@@ -21,6 +21,7 @@ from swapstore.paging import internals
 from swapstore.paging.addresses import PagedStorage, address_of, no_memory, only_comparing
 from swapstore.paging.backing import CPU, Backing, bytes_at, new_bytes
 from swapstore.paging.device import is_supported
+from swapstore.paging.layouts import byte_range, is_dense, span_bytes, view_on, with_lazy_signs
 
 OWN_ATTRIBUTES = ("_backing", "_is_param", "_grad_is_users")
 
@@ -232,39 +233,11 @@ def alias(
 
 
 def alias_like(backing: Backing, like: Tensor, offset: int = 0) -> PagedTensor:
-    return _with_lazy_signs(alias(backing, like.dtype, like.shape, like.stride(), offset), like)  # type: ignore[return-value]
-
-
-def view_on(memory: Tensor, like: Tensor, first_byte: int = 0) -> Tensor:
-    """`like`, as an ordinary tensor on `memory`, which holds its backing from `first_byte` on."""
-    size = like.itemsize
-    offset = like.storage_offset() + (int(memory.storage_offset()) - first_byte) // size
-    view = torch.empty(0, dtype=like.dtype, device=memory.device)
-    view.set_(memory.untyped_storage(), offset if like.numel() else 0, like.shape, like.stride())
-    return _with_lazy_signs(view, like)
-
-
-def _with_lazy_signs(tensor: Tensor, like: Tensor) -> Tensor:
-    if like.is_conj():
-        tensor = tensor.conj()
-    return torch.ops.aten._neg_view(tensor) if like.is_neg() else tensor
-
-
-def span_bytes(tensor: Tensor) -> int:
-    """From the first element to the end of the last."""
-    if tensor.is_contiguous() or not tensor.numel():
-        return tensor.numel() * tensor.itemsize
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
-
-
-def byte_range(tensor: Tensor) -> tuple[int, int]:
-    first = int(tensor.storage_offset()) * tensor.itemsize if tensor.numel() else 0
-    return first, first + span_bytes(tensor)
+    return with_lazy_signs(alias(backing, like.dtype, like.shape, like.stride(), offset), like)  # type: ignore[return-value]
 
 
 def covers_backing(tensor: PagedTensor) -> bool:
-    return tensor.nbytes == tensor._backing.nbytes and internals.is_dense(tensor)
+    return tensor.nbytes == tensor._backing.nbytes and is_dense(tensor)
 
 
 def page_copy(tensor: Tensor, backing: Backing) -> PagedTensor:

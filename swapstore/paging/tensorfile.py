@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -10,8 +9,10 @@ import torch
 from torch import Tensor
 
 from swapstore.errors import ConfigError
-from swapstore.paging.backing import TILE_BYTES, bytes_at, new_bytes
-from swapstore.paging.tensor import byte_range, is_paged
+from swapstore.paging.backing import TILE_BYTES, bytes_at, new_bytes, tile_ranges
+from swapstore.paging.layouts import byte_range
+from swapstore.paging.tensor import is_paged
+from swapstore.paths import replacing
 
 LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 # In the order of a file: the widest first, which keeps every tensor aligned.
@@ -41,16 +42,9 @@ Metadata = Mapping[str, str] | None
 def write_file(
     tensors: Mapping[str, Tensor], filename: str | os.PathLike[str], metadata: Metadata = None
 ) -> None:
-    """An earlier file of that name stays until the new one is whole."""
-    path = Path(filename)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            for piece in pieces(tensors, metadata):
-                file.write(piece)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(Path(filename)) as file:
+        for piece in pieces(tensors, metadata):
+            file.write(piece)
 
 
 def to_bytes(tensors: Mapping[str, Tensor], metadata: Metadata = None) -> bytes:
@@ -73,9 +67,7 @@ def pieces(tensors: Mapping[str, Tensor], metadata: Metadata) -> Iterator[bytes 
         if not is_paged(tensor):
             yield bytes_at(tensor.cpu(), tensor.nbytes).numpy().data
             continue
-        first, end = byte_range(tensor)
-        for start in range(first, end, TILE_BYTES):
-            stop = min(end, start + TILE_BYTES)
+        for start, stop in tile_ranges(*byte_range(tensor)):
             tensor._backing.read(start, stop, buffer, cache=False)
             yield buffer[: stop - start].numpy().data
 

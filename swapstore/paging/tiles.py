@@ -10,10 +10,11 @@ from swapstore.paging import internals
 from swapstore.paging.backing import TILE_BYTES, Backing, copy_limit
 from swapstore.paging.boxes import Box, boxes_of
 from swapstore.paging.joins import JOINS, join
+from swapstore.paging.layouts import byte_range, is_dense, span_bytes
 from swapstore.paging.operands import Call, map_tensors, run_on_copies, tensors_in
 from swapstore.paging.reductions import REDUCTIONS, reduce_in_tiles
 from swapstore.paging.rows import run_by_rows
-from swapstore.paging.tensor import PagedTensor, alias_like, byte_range, is_paged, span_bytes
+from swapstore.paging.tensor import PagedTensor, alias_like, is_paged
 
 aten = torch.ops.aten
 
@@ -190,7 +191,7 @@ def _cut(
         [t for t in call.written() if is_paged(t) and t.shape == shape] or paged, key=span_bytes
     )
     sized = [tensor for tensor in call.tensors() if tensor.numel() != 1]
-    flat = internals.is_dense(lead) and all(
+    flat = is_dense(lead) and all(
         tensor.shape == shape and tensor.stride() == lead.stride() for tensor in sized
     )
 

@@ -293,7 +293,8 @@ def _updates_for(request: m.Update, blocks: Iterator[Block]) -> list[Update]:
         fitting = [block.nbytes for block in operands] == [max(1, adam.count * w) for w in widths]
         _require(fitting and len({*operands}) == len(operands) > 3, "operands that do not fit Adam")
         kernel = Kernel(kernels.ADAM_FUNCTION, chosen.address, chosen)
-        updates.append(Update(operands, [i != 1 for i in range(len(widths))], adam.count, kernel))
+        written = [index != kernels.GRADIENT for index in range(len(widths))]
+        updates.append(Update(operands, written, adam.count, kernel))
     return updates
 
 

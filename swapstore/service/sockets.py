@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import socket
 import stat
@@ -11,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from swapstore import paths
 from swapstore.errors import ConfigError
 from swapstore.service.messages import LENGTH
 
@@ -68,10 +68,7 @@ class Channel:
 
 
 def resolve(path: object) -> Path:
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ConfigError(f"{path!r:.80} is not the path of a socket.")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    return Path(os.path.normpath(paths.absolute(path, "socket")))
 
 
 def dial(path: Path, timeout: float) -> socket.socket:
@@ -92,7 +89,8 @@ def listening(path: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with _locked(path.parent), _address_of(path) as address:
+            # Or two servers could each find the socket stale, and one remove the other's.
+            with paths.locked(path.parent), _address_of(path) as address:
                 _remove_stale(path)
                 os.fchmod(listener.fileno(), 0o600)  # which the file then has from its birth
                 listener.bind(address)
@@ -122,18 +120,6 @@ def _remove_stale(path: Path) -> None:
     raise ConfigError(
         f"Another server is listening on {str(path)!r}. Stop it, or use another path."
     )
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Or two servers could each find the socket stale, and one remove the other's."""
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)
 
 
 @contextlib.contextmanager

@@ -1,3 +1,5 @@
+import zipfile
+
 import pytest
 import safetensors.torch
 import torch
@@ -111,6 +113,24 @@ def test_the_16_bit_model_opens_with_plain_tools(tmp_path, name):
     read = torch.load if name.endswith("bin") else safetensors.torch.load_file
     assert_same_state(read(tmp_path / "out" / name), engine.module_state_dict())
     assert [path.name for path in (tmp_path / "out").iterdir()] == [name]
+
+
+def test_the_16_bit_model_is_a_sound_zip_file(tmp_path):
+    engine = start(tmp_path, **CASES["bf16"])
+    engine.module.register_buffer("no_elements", torch.empty(0))
+    engine.module.register_buffer("several_tiles", torch.rand(5 << 20))
+    engine.save_16bit_model(tmp_path)
+    torch.save(torch.load(tmp_path / "pytorch_model.bin"), tmp_path / "plain")
+
+    def crcs(name):
+        """Of each tensor, in the directory and in the descriptor that follows its bytes."""
+        data = (tmp_path / name).read_bytes()
+        with zipfile.ZipFile(tmp_path / name) as archive:
+            assert archive.testzip() is None
+            found = [r.CRC for r in archive.infolist() if "/data/" in r.filename]
+        return [(crc, b"PK\x07\x08" + crc.to_bytes(4, "little") in data) for crc in found]
+
+    assert crcs("pytorch_model.bin") == crcs("plain")
 
 
 def test_the_16_bit_model_is_never_whole_in_ram(tmp_path):

@@ -14,7 +14,7 @@ from programs import run, tool
 
 from swapstore import kernels
 from swapstore.kernels._native import ffi
-from swapstore.paging.gradients import FORMATS
+from swapstore.paging.norms import FORMATS
 
 ROOT = Path(__file__).parents[2]
 COUNT = 5003

@@ -6,7 +6,7 @@ from oracle import assert_same
 
 import swapstore
 from swapstore import kernels
-from swapstore.paging.gradients import FORMATS, square_sum
+from swapstore.paging.norms import FORMATS, square_sum
 
 SIZES = [1, 7, 16, 33, 1023, 70_001]
 DTYPES = list(FORMATS)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import swapstore
 from swapstore import offload_activations
-from swapstore.paging import activations
+from swapstore.paging import activations, saves
 from swapstore.sizes import KIB, MIB
 
 SIZE = 128 * KIB  # of `values()`
@@ -39,14 +39,14 @@ def store(open_store):
 @pytest.fixture
 def traffic(monkeypatch):
     """The size of everything put into the store, and of everything taken back."""
-    put, get, sizes = activations._put, activations._get, {"put": [], "get": []}
+    put, get, sizes = saves._put, saves._get, {"put": [], "get": []}
 
     def noting(kind, moved):
         sizes[kind].append(moved.nbytes)
         return moved
 
-    monkeypatch.setattr(activations, "_put", lambda *args: noting("put", put(*args)))
-    monkeypatch.setattr(activations, "_get", lambda *args: noting("get", get(*args)))
+    monkeypatch.setattr(saves, "_put", lambda *args: noting("put", put(*args)))
+    monkeypatch.setattr(saves, "_get", lambda *args: noting("get", get(*args)))
     return sizes
 
 
@@ -312,7 +312,7 @@ def test_an_abandoned_graph_frees_its_blocks(store, failing):
 
 
 def test_a_retained_graph_stays_in_the_store(store, monkeypatch):
-    restored, get = [], activations._get
+    restored, get = [], saves._get
 
     def watching(*args):
         flat = get(*args)
@@ -325,7 +325,7 @@ def test_a_retained_graph_stays_in_the_store(store, monkeypatch):
             x = x * x + 0.5
         return x.sum()
 
-    monkeypatch.setattr(activations, "_get", watching)
+    monkeypatch.setattr(saves, "_get", watching)
     ours, theirs = leaf(), leaf()
     with offload_activations(store):
         loss = loss_of(ours)

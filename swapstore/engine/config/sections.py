@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from swapstore.engine import optimizers, schedules
+from swapstore.engine.arguments import Rate
 from swapstore.errors import ConfigError
 from swapstore.sizes import parse_size
 
@@ -44,7 +45,6 @@ def _as_interval(value: object) -> object:
 
 
 Size = Annotated[int, BeforeValidator(lambda value, info: parse_size(value, info.field_name))]
-Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_as_dtype)]
 
 

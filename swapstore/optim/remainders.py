@@ -1,0 +1,101 @@
+"""Keeps the lower halves of bf16 weights' masters true when users edit the weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swapstore.optim.state import MASTERS, new_state
+from swapstore.paging import is_paged
+from swapstore.paging.backing import Snapshot
+from swapstore.paging.norms import host_square_sum
+from swapstore.paging.shards import is_sharded, local_of
+from swapstore.paging.tensor import alias_like
+
+FINGERPRINT = "master_fingerprint"  # only in saved state
+_REMAINDER = MASTERS[torch.bfloat16][0]
+
+State = dict[str, Any]
+
+
+class Remainders:
+    """One optimizer's. Each method takes a parameter and its state."""
+
+    def __init__(self) -> None:
+        self._last_written: dict[Tensor, _LastWritten] = {}
+
+    def watch(self, parameter: Tensor, state: State) -> None:
+        fingerprint = state.pop(FINGERPRINT, None)
+        if parameter.dtype == torch.bfloat16 and _REMAINDER in state:
+            self._last_written[parameter] = _LastWritten(local_of(parameter), fingerprint)
+
+    def void_edited(self, parameter: Tensor, state: State) -> None:
+        """Also stops watching, since the optimizer is about to write."""
+        if edits := self._edits_of(parameter, state):
+            edits.void_edited(local_of(parameter), local_of(state[_REMAINDER]))
+        if self._last_written:
+            self._last_written.pop(parameter, None)
+
+    def standalone(self, parameter: Tensor, state: State) -> State:
+        """With no edit left to be noticed. `state` stays as it is: the edit may be undone."""
+        if parameter not in self._last_written or _REMAINDER not in state:
+            return state
+        with torch.no_grad():
+            remainder = state[_REMAINDER]
+            if edits := self._edits_of(parameter, state):
+                remainder = new_state(parameter, _REMAINDER, remainder.dtype).copy_(remainder)
+                edits.void_edited(local_of(parameter), local_of(remainder))
+            if is_sharded(parameter):  # a fingerprint would hold for one rank only
+                return state | {_REMAINDER: remainder}
+            return state | {_REMAINDER: remainder, FINGERPRINT: _fingerprint_of(parameter)}
+
+    def _edits_of(self, parameter: Tensor, state: State) -> "_LastWritten | None":
+        last_written = self._last_written.get(parameter) if self._last_written else None
+        remainder = state.get(_REMAINDER)
+        if last_written is None or remainder is None or remainder.shape != parameter.shape:
+            return None
+        return last_written if last_written.may_be_edited(local_of(parameter)) else None
+
+
+def _fingerprint_of(parameter: Tensor) -> float:
+    """The same on any device: a card would round its own sum differently."""
+    return host_square_sum(parameter if is_paged(parameter) else parameter.cpu())
+
+
+class _LastWritten:
+    """A bf16 weight as Adam left it. Where the user has changed it since, its remainder is void.
+    Elsewhere it must stay, or a `clamp_` after every step would erase all updates smaller than
+    bf16 can show.
+
+    A loaded remainder comes with its weight's `fingerprint`, since the model may be loaded after
+    the optimizer, and that is no edit.
+    """
+
+    def __init__(self, parameter: Tensor, fingerprint: float | None = None) -> None:
+        self._fingerprint = fingerprint
+        self._layout = torch.empty_strided(
+            parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
+        )
+        self._offset = int(parameter.storage_offset())
+        self._values: Snapshot | Tensor = (
+            Snapshot(parameter._backing) if is_paged(parameter) else parameter.detach().clone()
+        )
+
+    def may_be_edited(self, parameter: Tensor) -> bool:
+        if isinstance(self._values, Snapshot):
+            same_place = is_paged(parameter) and parameter._backing is self._values.backing
+            place = parameter.stride(), parameter.storage_offset()
+            if same_place and place == (self._layout.stride(), self._offset):
+                return False
+        return self._fingerprint is None or self._fingerprint != _fingerprint_of(parameter)
+
+    def void_edited(self, parameter: Tensor, remainder: Tensor) -> None:
+        values = self._values
+        if isinstance(values, Snapshot):
+            values = alias_like(values.backing, self._layout, self._offset)
+        if parameter.shape == values.shape and parameter.dtype == values.dtype:
+            values = values.to(parameter.device)
+            edited = parameter.detach().view(torch.int16) != values.view(torch.int16)
+            remainder.masked_fill_(edited, 0)
+        else:
+            remainder.zero_()
