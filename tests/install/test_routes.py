@@ -46,7 +46,9 @@ def test_a_wheel_a_source_archive_and_git_each_install_and_train(tmp_path):
 
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
-    clean = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    # Without cached bytecode, each of six processes would compile torch again.
+    unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    clean = {k: v for k, v in os.environ.items() if k not in unwanted}
     pip = [sys.executable, "-m", "pip", "--python", python]
     install = [*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt"]
     for route, compiler in ((wheel, "false"), (archive, "cc"), (f"git+file://{source}", "cc")):
