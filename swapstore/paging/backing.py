@@ -249,7 +249,8 @@ class Backing:
         """The reverse of `read`."""
         self.before_reading()
         self.before_writing()
-        heap.note_traffic(end - first)
+        if cache:  # else it comes from a buffer that is used again, as a checkpoint's is
+            heap.note_traffic(end - first)
         if self.loan is None:
             self._write_block(first, end, source, cache, inspect)
         else:
