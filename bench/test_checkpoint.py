@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from torch import nn
 import swapstore
 from swapstore.cli.bandwidth import Rig
 from swapstore.store import Access
+from swapstore.store.arena import Arena
 
 
 def traffic():
@@ -88,3 +90,40 @@ def test_saving_beside_a_synced_write(versus, folder, run):
 
     name = "Saving a checkpoint: its bytes"
     versus(name, "GB/s", ours, "fio, a new file, synced", peer, target=0.7, rounds=3)
+
+
+def copy_directly(source, target, size, request=4 << 20, threads=8):
+    """What a save asks of the drive, with no checksums and no tensors."""
+    reader = os.open(source, os.O_RDONLY | os.O_DIRECT)
+    writer = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    os.posix_fallocate(writer, 0, size)
+    huge_pages = Arena(threads * request)
+
+    def copy(first):
+        buffer = huge_pages.memory[first : first + request]
+        for offset in range(first, size - request + 1, threads * request):
+            assert os.preadv(reader, [buffer], offset) == request
+            assert os.pwrite(writer, buffer, offset) == request
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(copy, range(0, threads * request, request)))
+    os.fsync(writer)
+    os.close(reader)
+    os.close(writer)
+
+
+@pytest.mark.skipif(not shutil.which("fio"), reason="needs fio")
+def test_saving_beside_a_copy(versus, folder, run):
+    size = 3 * sum(parameter.nbytes for parameter in run[1].parameters())
+    source, target = Path(folder, "fio.dat"), Path(folder, "copy.dat")
+    fio(folder, "write", size, "--end_fsync=1")
+
+    def peer():
+        target.unlink(missing_ok=True)
+        os.sync()
+        return timed(copy_directly, source, target, size)[0]
+
+    def ours():
+        return save_afresh(*run)[0]
+
+    versus("Saving a checkpoint", "s", ours, "a bare copy on the drive, synced", peer, rounds=3)
