@@ -130,7 +130,7 @@ def test_prometheus_scrapes_a_training_run_and_answers_every_query(tmp_path):
             eventually(
                 lambda: query(f'swapstore_written_bytes_total{{drive="{tmp_path}"}}') == [written]
             )
-            assert sum(query("swapstore_skipped_steps_total")) >= 1
+            eventually(lambda: sum(query("swapstore_skipped_steps_total")) >= 1)
 
             panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
             for expression in (target["expr"] for panel in panels for target in panel["targets"]):
