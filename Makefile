@@ -2,7 +2,7 @@
 #
 #   make demo      fine-tune a model in a small pool; ARGS=--help lists the options
 #   make test      run the tests; ARGS goes to pytest
-#   make test-all  also repeat every scenario on the mock accelerator and through the service
+#   make test-all  also run the costly repeats: each device, the service, nodes and install route
 #   make test-gpu  run the tests that need CUDA; ARGS goes to pytest
 #   make sanitize  run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
 #   make soak      train on a faulty simulated disk for ten minutes; ARGS=--help

@@ -16,13 +16,11 @@ from swapstore.paging.device.tier import Tier
 from swapstore.store.residency import Residency
 
 # They take minutes, so they start first.
-LONGEST = ("test_three_ranks", "test_a_wheel")
+LONGEST = ("test_three_ranks", "test_each_route")
+# Every scenario runs in the pool. Its other variants wait for `make test-all`, except in these.
 ALWAYS_SERVED = ("test_training.py", "test_our_adam.py", "test_resident.py")
-COSTLY_ON_THE_TWIN = (
-    "test_random_programs",
-    "test_bookkeeping_stays_bounded",
-    "test_training_and_resuming",
-)
+ALWAYS_ON_THE_TWIN = (*ALWAYS_SERVED, "test_loops.py", "test_large.py")
+COSTLY_ON_THE_TWIN = "test_bookkeeping_stays_bounded"
 
 
 def pytest_configure():
@@ -30,17 +28,23 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        kind = variant_of(item).get("anywhere")
-        served = kind == "service" and item.path.name not in ALWAYS_SERVED
-        if served or (kind == "twin" and item.originalname in COSTLY_ON_THE_TWIN):
-            item.add_marker(pytest.mark.repeat)
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    for item in filter(is_repeat, items):
+        item.add_marker(pytest.mark.repeat)
+    yield  # which deselects by marker
+    stretch = len(items) // getattr(config, "workerinput", {}).get("workercount", 1)
     longest = [item for item in items if item.name.startswith(LONGEST)]
     for number, item in enumerate(longest):  # each worker begins with a stretch of the list
         items.remove(item)
-        items.insert(number * len(items) // 3, item)
+        items.insert(number * stretch, item)
+
+
+def is_repeat(item):
+    kind = variant_of(item).get("anywhere")
+    if kind == "twin":
+        return item.path.name not in ALWAYS_ON_THE_TWIN or item.originalname == COSTLY_ON_THE_TWIN
+    return kind == "service" and item.path.name not in ALWAYS_SERVED
 
 
 def variant_of(item):

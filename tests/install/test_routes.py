@@ -33,7 +33,12 @@ except swapstore.ConfigError as error:
 
 
 @pytest.mark.timeout(900)
-def test_a_wheel_a_source_archive_and_git_each_install_and_train(tmp_path):
+@pytest.mark.parametrize(
+    # The wheel is built from the source archive, so its route covers most of the others.
+    "route",
+    ["wheel", *(pytest.param(name, marks=pytest.mark.repeat) for name in ("archive", "git"))],
+)
+def test_each_route_installs_and_trains(tmp_path, route):
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
     # What is committed, with nothing that a build has left in the checkout.
@@ -46,18 +51,16 @@ def test_a_wheel_a_source_archive_and_git_each_install_and_train(tmp_path):
 
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
-    # Without cached bytecode, each of six processes would compile torch again.
+    # Without cached bytecode, each process would compile torch again.
     unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
     clean = {k: v for k, v in os.environ.items() if k not in unwanted}
     pip = [sys.executable, "-m", "pip", "--python", python]
     install = [*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt"]
-    for route, compiler in ((wheel, "false"), (archive, "cc"), (f"git+file://{source}", "cc")):
-        run(*install, route, env=clean | {"CC": compiler})
-        assert "needs transformers" in run(python, "-c", TRAIN, cwd=tmp_path, env=clean)
-        assert "whole" in run(
-            tmp_path / "env/bin/swapstore", "verify", tmp_path / "run/global_step4"
-        )
-        run(*pip, "uninstall", "--yes", "swapstore")
+    package = {"wheel": wheel, "archive": archive, "git": f"git+file://{source}"}[route]
+    run(*install, package, env=clean | {"CC": "false" if route == "wheel" else "cc"})
+    assert "needs transformers" in run(python, "-c", TRAIN, cwd=tmp_path, env=clean)
+    verify = [tmp_path / "env/bin/swapstore", "verify", tmp_path / "run/global_step4"]
+    assert "whole" in run(*verify, env=clean)
 
 
 def test_the_build_needs_no_headers_of_libaio_or_cuda_and_no_particular_processor():

@@ -11,14 +11,27 @@ from swapstore.store.machine import cores_per_rank
 
 pytestmark = pytest.mark.timeout(600)
 
+ACROSS_NODES = (
+    "awkward_shards_start_from_rank_0_and_match",
+    "one_ranks_trouble_is_every_ranks_error",
+    "a_run_moves_from_three_ranks_to_two",
+)
+
 
 def test_three_ranks_then_two_nodes_then_one_process_match_plain_pytorch(tmp_path):
-    for layout in ({"ranks": 3}, {"ranks": 2, "nodes": 2}):
-        assert "passed: a_run_moves" in launch.run("scenarios", tmp_path, **layout)
+    assert "passed: a_run_moves" in launch.run("scenarios", tmp_path, ranks=3)
+    output = launch.run("scenarios", tmp_path, *ACROSS_NODES, ranks=2, nodes=2)
+    assert all(f"passed: {name}" in output for name in ACROSS_NODES)
     engine = job.start(tmp_path, job.Net(seed=1))
     engine.load_checkpoint(tmp_path / "moving")
     job.train(engine, range(3, 6))
     job.assert_matches(engine.module, job.trained_plainly(range(6)), **job.CLOSE)
+
+
+@pytest.mark.repeat
+def test_every_scenario_across_nodes(tmp_path):
+    launch.run("scenarios", tmp_path, "a_run_moves_from_three_ranks_to_two", ranks=3)
+    assert "passed: a_run_moves" in launch.run("scenarios", tmp_path, ranks=2, nodes=2)
 
 
 def test_each_rank_has_its_share_of_the_disk_and_stays_near_its_budget(tmp_path):
