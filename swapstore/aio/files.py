@@ -1,17 +1,23 @@
 """Swap files: private, nameless from birth, and gone when the process is."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import re
+import resource
 import tempfile
 from pathlib import Path
 
 from swapstore.aio._native import lib
 from swapstore.errors import ConfigError
 from swapstore.log import warn_once
+from swapstore.sizes import format_size
 
 MIN_ALIGNMENT = 4096
+
+_fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+_fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 class SwapFile:
@@ -43,13 +49,12 @@ class SwapFile:
     def grow(self, count: int) -> None:
         """Reserves space up front: ext4 makes a write that extends a file synchronous."""
         try:
-            os.posix_fallocate(self.fd, self.size, count)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                if os.fstat(self.fd).st_size > self.size:
-                    os.ftruncate(self.fd, self.size)
-                raise
-            os.ftruncate(self.fd, self.size + count)
+            if not preallocate(self.fd, self.size, count):
+                os.ftruncate(self.fd, self.size + count)
+        except OSError:
+            if os.fstat(self.fd).st_size > self.size:
+                os.ftruncate(self.fd, self.size)
+            raise
         self.size += count
 
     def punch(self, offset: int, count: int) -> bool:
@@ -59,7 +64,7 @@ class SwapFile:
     def reserve(self, offset: int, count: int) -> None:
         """Takes it again."""
         if not self.was_truncated():  # which growing the file would hide
-            os.posix_fallocate(self.fd, offset, count)
+            preallocate(self.fd, offset, count)
 
     def was_truncated(self) -> bool:
         return os.fstat(self.fd).st_size < self.size
@@ -72,6 +77,28 @@ class SwapFile:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
+
+
+def preallocate(fd: int, offset: int, count: int) -> bool:
+    """Reserves a file's space, and extends it. False, with no change, if its file system cannot.
+
+    There glibc's `posix_fallocate` would write a byte to every block, one call at a time.
+    """
+    while count and _fallocate(fd, 0, offset, count):
+        code = ctypes.get_errno()
+        if code in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
+            return False
+        if code != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+    return True
+
+
+def file_size_advice() -> str:
+    """What to do about EFBIG, which no free space cures."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return "Use a file system that allows larger files"
+    return f"Raise the file size limit of {format_size(limit)} (`ulimit -f`)"
 
 
 def file_system_of(folder: Path) -> str:

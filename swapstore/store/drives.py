@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 
 from swapstore.aio import DRIVE_SHIFT, Failure, SwapFile
+from swapstore.aio.files import file_size_advice
 from swapstore.errors import CorruptionError, StorageError
 from swapstore.sizes import format_size
 from swapstore.store.blocks import Segment
@@ -28,7 +29,7 @@ class Drives:
         self._truncated = [False] * len(files)
         self._trimmed = [False] * len(files)  # so its free space is no longer reserved
         self._turn = 0
-        self._refusal = ""  # why a file last could not grow
+        self._refusal = errno.ENOSPC  # why a file last could not grow
 
     @property
     def used_bytes(self) -> int:
@@ -77,7 +78,7 @@ class Drives:
                         self._truncated[drive] |= file.was_truncated()
                         file.grow(growth)
                 except OSError as error:
-                    self._refusal = error.strerror or str(error)
+                    self._refusal = error.errno or errno.EIO
                     continue
                 space.extend(growth)
                 if extent := space.take(size, segment):
@@ -85,21 +86,24 @@ class Drives:
                         if self._trimmed[drive]:
                             file.reserve(extent.offset, size)
                     except OSError as error:
-                        self._refusal = error.strerror or str(error)
+                        self._refusal = error.errno or errno.EIO
                         space.free(extent)
                         break
                     return drive, extent
         raise self.shortage(segment.describe(), segment.size)
 
-    def shortage(self, what: str, needed: int, cause: str = "") -> DiskFullError:
+    def shortage(self, what: str, needed: int, code: int = 0) -> DiskFullError:
+        """`code` is the errno, by default that of the last refusal to grow."""
+        code = code or self._refusal
+        advice = file_size_advice() if code == errno.EFBIG else "Free some space"
         free = ", ".join(
             f"{format_size(self.room(drive)[1])} free in {str(file.folder)!r}"
             for drive, file in enumerate(self.files)
         )
         return DiskFullError(
-            f"Cannot swap out {what}: {cause or self._refusal}. It needs {format_size(needed)}, "
+            f"Cannot swap out {what}: {os.strerror(code)}. It needs {format_size(needed)}, "
             f"with {free} and {format_size(self.used_bytes)} swapped already. "
-            "Free some space, add a drive to nvme_path, or raise host_memory."
+            f"{advice}, add a drive to nvme_path, or raise host_memory."
         )
 
     def explain(self, failure: Failure, segment: Segment) -> StorageError:
@@ -119,7 +123,7 @@ class Drives:
         self.io_errors += 1
         cause = os.strerror(failure.errno)
         if failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return self.shortage(segment.describe(), segment.size, cause)
+            return self.shortage(segment.describe(), segment.size, failure.errno)
         if failure.errno in (errno.ENODATA, errno.EBADMSG):
             cause = "the file was truncated"
         verb = "write" if failure.writing else "read"

@@ -97,7 +97,7 @@ def test_wherever_space_runs_out_weights_can_be_saved_and_work_goes_on(open_stor
         try:
             job.train()
         except StorageError as error:
-            assert "Free some space" in str(error)
+            assert "Raise the file size limit" in str(error)
         check_weights_can_be_saved(job)
     job.train().check()
     check_books(blocks_of(store))

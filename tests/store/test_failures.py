@@ -77,13 +77,13 @@ def test_a_truncated_swap_file(open_store):
 def test_a_full_disk_loses_nothing_and_recovers(open_store, size):
     store, count = open_store(), 0
     with files_limited_to(MIB):
-        with pytest.raises(StorageError, match="Free some space"):
+        with pytest.raises(StorageError, match="Raise the file size limit"):
             while True:
                 store.put(count, noise(size, count))
                 count += 1
         assert count not in store
         assert all(same(store.get(key), noise(size, key)) for key in range(count))
-        with pytest.raises(StorageError, match="Free some space"):
+        with pytest.raises(StorageError, match="Raise the file size limit"):
             store.flush()
     store.put(count, noise(size, count))
     store.flush()
