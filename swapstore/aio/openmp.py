@@ -40,11 +40,14 @@ def _note_fork() -> None:
 
 @functools.cache
 def _find() -> int:
+    """Looks where the dynamic linker did for torch: among the process's global symbols, where a
+    preloaded runtime such as libiomp5 comes first, and then in torch's own dependencies."""
     try:
         torch = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD | os.RTLD_LAZY)
-        return ctypes.cast(torch.GOMP_parallel, ctypes.c_void_p).value or 0
+        entry = getattr(ctypes.CDLL(None), "GOMP_parallel", None) or torch.GOMP_parallel
     except (OSError, AttributeError):
         return 0
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
 os.register_at_fork(after_in_child=_note_fork)
