@@ -18,6 +18,7 @@ from swapstore.errors import ConfigError, StorageError
 from swapstore.sizes import GIB, KIB, MIB, format_size
 from swapstore.store import Access, BlockStore
 from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
+from swapstore.store.machine import usable_cores
 
 STAGES = ("Laying out data", "Writing", "Reading", "Reading and writing", "Timing single requests")
 MIN_SIZE = 64 * MIB
@@ -118,7 +119,7 @@ class Rig:
         depth: int = DEFAULT_QUEUE_DEPTH,
     ) -> None:
         pool = min(_POOL_PER_DRIVE * len(paths), size // 4)
-        workers = len(os.sched_getaffinity(0))
+        workers = usable_cores()
         self.store = BlockStore(paths, pool, workers, "auto", request_size, depth)
         block_size = min(_BLOCK, pool // 32 // _LATENCY_BYTES * _LATENCY_BYTES)
         self.blocks = [

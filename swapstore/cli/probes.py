@@ -20,7 +20,8 @@ from swapstore.sizes import GIB, MIB, format_size
 from swapstore.store import BlockStore
 from swapstore.store.arena import Arena
 from swapstore.store.budget import choose_budget
-from swapstore.store.machine import available_memory, cgroup_room
+from swapstore.store.launchers import local_ranks
+from swapstore.store.machine import cgroup_room, memory_per_rank
 
 _REMOTE = ("nfs", "cifs", "smb", "fuse", "ceph", "lustre", "9p", "virtiofs")
 _TRIAL_BYTES = 8 * MIB
@@ -71,11 +72,12 @@ def of_drive(folder: str) -> Iterator[Finding]:
 def of_machine(host_memory: int | None, has_drives: bool) -> Iterator[Finding]:
     budget = choose_budget(host_memory, has_drives)
     yield _huge_pages()
-    available, room = available_memory(), cgroup_room()
+    available, room, ranks = memory_per_rank(), cgroup_room(), local_ranks()
+    each = f" to each of {ranks} ranks" * (ranks > 1)
     limit = "no cgroup limit" if room is None else f"the cgroup leaves {format_size(room)}"
     yield _graded(
         "memory",
-        f"{format_size(available)} available ({limit}), for a pool of {format_size(budget)}",
+        f"{format_size(available)} available{each} ({limit}), for a pool of {format_size(budget)}",
         "Lower host_memory, or raise the limit." if budget > available else None,
     )
     yield _locking(budget)

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import signal
 import sys
 from pathlib import Path
@@ -38,15 +37,23 @@ def serve(
     from swapstore.service import sockets
     from swapstore.service.server import Server, notify_systemd
     from swapstore.store import BlockStore
-    from swapstore.store.machine import available_memory
+    from swapstore.store.budget import default_budget, warn_if_too_large
+    from swapstore.store.machine import available_memory, usable_cores
 
     logging.basicConfig(format="swapstore: %(message)s", level=logging.INFO)
     limit = None if client_limit is None else parse_size(client_limit, "--client-limit")
-    if host_memory and parse_size(host_memory, "--host-memory") > (spare := available_memory()):
+    # It serves the whole node, even where a rank's script starts it.
+    available = available_memory()
+    if host_memory is None:
+        budget = default_budget(available, has_drives=True)
+    else:
+        budget = parse_size(host_memory, "--host-memory")
+    if budget > (spare := available_memory(hard_only=True)):
         raise ConfigError(
-            f"--host-memory is {host_memory}, all of which the service would take at once, and "
-            f"{format_size(spare)} is available."
+            f"--host-memory is {format_size(budget)}, all of which the service may take at once, "
+            f"and {format_size(spare)} is available."
         )
+    warn_if_too_large(budget, available)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with contextlib.ExitStack() as stack:
@@ -55,7 +62,7 @@ def serve(
         if metrics_port is not None:
             metrics = stack.enter_context(start_metrics_server(metrics_port, metrics_addr))
             logger.info("Metrics are at http://%s:%d/metrics", metrics_addr, metrics.port)
-        store = BlockStore(nvme_path, host_memory, len(os.sched_getaffinity(0)), shared=True)
+        store = BlockStore(nvme_path, budget, usable_cores(), shared=True)
         stack.callback(store.close)
         server = Server(store, max_clients, limit)
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -2,8 +2,9 @@
 
 from swapstore.aio import MAX_OPERANDS, Geometry
 from swapstore.errors import ConfigError
+from swapstore.log import logger
 from swapstore.sizes import KIB, MIB, format_size, parse_size
-from swapstore.store.machine import available_memory, local_ranks
+from swapstore.store.machine import memory_per_rank
 
 MIN_BUDGET = 64 * KIB
 DEFAULT_QUEUE_DEPTH = 16
@@ -17,8 +18,7 @@ _MAX_WINDOW_PER_DRIVE = 256 * MIB
 
 def choose_budget(host_memory: int | str | None, has_drives: bool) -> int:
     if host_memory is None:
-        share = 0.25 if has_drives else 0.9
-        return max(MIB, int(available_memory() * share / local_ranks()) // MIB * MIB)
+        return default_budget(memory_per_rank(), has_drives)
     budget = parse_size(host_memory, "host_memory")
     if budget < MIN_BUDGET:
         raise ConfigError(
@@ -26,6 +26,21 @@ def choose_budget(host_memory: int | str | None, has_drives: bool) -> int:
             f"and a store needs at least {format_size(MIN_BUDGET)}."
         )
     return budget
+
+
+def default_budget(available: int, has_drives: bool) -> int:
+    return max(MIB, int(available * (0.25 if has_drives else 0.9)) // MIB * MIB)
+
+
+def warn_if_too_large(budget: int, available: int, ranks: int = 1) -> None:
+    """Not an error: the pool takes memory only as it fills, and may never."""
+    if budget > available:
+        each = f" to each of this node's {ranks} ranks" * (ranks > 1)
+        logger.warning(
+            f"host_memory is {format_size(budget)}, and only {format_size(available)} is "
+            f"available{each}. As the pool fills, the kernel may kill or stall this process. "
+            "Lower host_memory, or raise the job's memory limit."
+        )
 
 
 def choose_geometry(

@@ -1,53 +1,61 @@
-"""What this machine has for this process: its share of the cores, and spare memory."""
+"""The cores and the spare memory that this process has, and a rank's share of them."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from swapstore.sizes import KIB
+from swapstore.store import cgroups
+from swapstore.store.launchers import launcher_pid, local_ranks
 
-_UNLIMITED = 1 << 60
-
-
-def local_ranks() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(ranks)) if ranks.isdecimal() else 1
+_ROOT = Path("/")
 
 
-def cores_per_rank() -> int:
-    return max(1, len(os.sched_getaffinity(0)) // local_ranks())
+def usable_cores(root: Path = _ROOT) -> int:
+    """Those that this process may run on, or fewer if its cgroups allow it less time."""
+    return within_cpu_quota(len(os.sched_getaffinity(0)), root)
 
 
-def available_memory(root: Path = Path("/")) -> int:
+def within_cpu_quota(threads: int, root: Path = _ROOT) -> int:
+    return min([threads, *(limit.amount for limit in cgroups.cpu_limits(root))])
+
+
+def cores_per_rank(root: Path = _ROOT) -> int:
+    """The launcher's cores are divided, not this rank's, which may be its part already."""
+    own = shared = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        shared = own | os.sched_getaffinity(launcher_pid(root))
+    return max(1, min(len(own), _share(len(shared), cgroups.cpu_limits(root), root)))
+
+
+def available_memory(root: Path = _ROOT, hard_only: bool = False) -> int:
     """What the machine has to spare, or less if this process's cgroups allow less."""
-    match = re.search(r"MemAvailable:\s*(\d+)", _read(root / "proc/meminfo"))
-    available = int(match[1]) * KIB if match else os.sysconf("SC_AVPHYS_PAGES") * 4 * KIB
-    room = cgroup_room(root)
-    return available if room is None else min(available, room)
+    limits = cgroups.memory_limits(root, hard_only)
+    return min([_spare_on_node(root), *(limit.amount for limit in limits)])
 
 
-def cgroup_room(root: Path = Path("/")) -> int | None:
-    rooms = []
-    for controllers, path in re.findall(r"\d+:(.*?):/(.*)", _read(root / "proc/self/cgroup")):
-        if controllers == "":
-            mount, limit_file, usage_file = "", "memory.max", "memory.current"
-        elif "memory" in controllers.split(","):
-            mount, limit_file = "memory", "memory.limit_in_bytes"
-            usage_file = "memory.usage_in_bytes"
-        else:
-            continue
-        for group in (Path(path), *Path(path).parents):
-            folder = root / "sys/fs/cgroup" / mount / group
-            limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
-            if limit.isdecimal() and usage.isdecimal():
-                cached = re.findall(r"inactive_file (\d+)", _read(folder / "memory.stat"))
-                reclaimable = int(cached[-1]) if cached else 0
-                rooms.append(max(0, int(limit) - int(usage) + reclaimable))
-    return min((room for room in rooms if room < _UNLIMITED), default=None)
+def memory_per_rank(root: Path = _ROOT) -> int:
+    return _share(_spare_on_node(root), cgroups.memory_limits(root), root)
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+def cgroup_room(root: Path = _ROOT) -> int | None:
+    return min((limit.amount for limit in cgroups.memory_limits(root)), default=None)
+
+
+def _spare_on_node(root: Path) -> int:
+    match = re.search(r"MemAvailable:\s*(\d+)", cgroups.read(root / "proc/meminfo"))
+    return (
+        int(match[1]) * KIB if match else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    )
+
+
+def _share(on_node: int, limits: Iterable[cgroups.Limit], root: Path) -> int:
+    """A rank's part of the node, and of each limit that is not for this rank alone."""
+    ranks = local_ranks()
+    shares = [on_node // ranks]
+    for amount, processes in limits:
+        alone = 0 < len(processes) < ranks and launcher_pid(root) not in processes
+        shares.append(amount if alone else amount // ranks)
+    return min(shares)

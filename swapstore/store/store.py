@@ -15,8 +15,9 @@ import numpy.typing as npt
 from swapstore.errors import ConfigError
 from swapstore.sizes import format_size
 from swapstore.store.blockstore import BlockStore
-from swapstore.store.budget import DEFAULT_QUEUE_DEPTH
-from swapstore.store.machine import cores_per_rank, local_ranks
+from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, warn_if_too_large
+from swapstore.store.launchers import local_ranks
+from swapstore.store.machine import cores_per_rank, memory_per_rank, within_cpu_quota
 from swapstore.store.protocol import Blocks
 from swapstore.store.stats import Stats
 
@@ -64,11 +65,14 @@ class Store:
         import torch
 
         # torchrun limits torch to one thread a rank, which says nothing about the node's cores.
-        threads = cores_per_rank() if local_ranks() > 1 else torch.get_num_threads()
+        ranks = local_ranks()
+        threads = cores_per_rank() if ranks > 1 else within_cpu_quota(torch.get_num_threads())
         folders = _folders(nvme_path)
         self._start(
             BlockStore(folders, host_memory, threads, io_backend, request_size, queue_depth)
         )
+        if host_memory is not None:
+            warn_if_too_large(self._blocks.budget, memory_per_rank(), ranks)
 
     @classmethod
     def _over(cls, blocks: Blocks) -> Self:

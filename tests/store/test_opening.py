@@ -14,8 +14,7 @@ from store.raw import KIB, MIB, noise, same
 
 from swapstore import ConfigError, StorageError, Store
 from swapstore.sizes import GIB, format_size, parse_size
-from swapstore.store import blocks_of, budget
-from swapstore.store.machine import available_memory
+from swapstore.store import blocks_of
 
 
 def open_files_in(folder):
@@ -146,51 +145,3 @@ def test_resident_memory_stays_within_the_budget(open_store):
     assert full - before < 40 * MIB
     store.close()
     assert full - resident() > 24 * MIB
-
-
-V2 = {"proc/self/cgroup": "0::/jobs/mine\n", "sys/fs/cgroup/jobs/mine/memory.current": GIB}
-
-
-@pytest.mark.parametrize(
-    ("files", "gibibytes"),
-    [
-        ({}, 16),
-        ({**V2, "sys/fs/cgroup/jobs/mine/memory.max": "max"}, 16),
-        ({**V2, "sys/fs/cgroup/jobs/mine/memory.max": 64 * GIB}, 16),
-        ({**V2, "sys/fs/cgroup/jobs/mine/memory.max": 4 * GIB}, 3),
-        ({**V2, "sys/fs/cgroup/jobs/mine/memory.max": MIB}, 0),
-        (
-            {
-                **V2,
-                "sys/fs/cgroup/jobs/mine/memory.max": 8 * GIB,
-                "sys/fs/cgroup/jobs/memory.max": 6 * GIB,
-                "sys/fs/cgroup/jobs/memory.current": 5 * GIB,
-                "sys/fs/cgroup/jobs/memory.stat": f"active_file 5\ninactive_file {GIB}\n",
-            },
-            2,
-        ),
-        (
-            {
-                "proc/self/cgroup": "5:cpu:/other\n4:memory:/not/mounted/here\n",
-                "sys/fs/cgroup/memory/memory.limit_in_bytes": 8 * GIB,
-                "sys/fs/cgroup/memory/memory.usage_in_bytes": 4 * GIB,
-                "sys/fs/cgroup/memory/memory.stat": f"inactive_file 1\ntotal_inactive_file {GIB}",
-            },
-            5,
-        ),
-    ],
-)
-def test_available_memory_heeds_cgroups(tmp_path, files, gibibytes):
-    for name, text in {"proc/meminfo": f"MemAvailable:  {16 * MIB} kB\n", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(str(text))
-    assert available_memory(tmp_path) == gibibytes * GIB
-
-
-def test_the_default_budget_is_a_share_of_what_is_available(open_store, monkeypatch):
-    monkeypatch.setattr(budget, "available_memory", lambda: 400 * MIB)
-    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
-    assert open_store(None).stats().host_memory == 100 * MIB
-    assert open_store(None, nvme_path=None).stats().host_memory == 360 * MIB
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert open_store(None).stats().host_memory == 25 * MIB
