@@ -15,6 +15,7 @@ from swapstore.aio.files import SwapFile
 from swapstore.aio.openmp import parallel_entry
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import warn_once
+from swapstore.threads import THREAD_ADVICE
 
 READ: int = lib.SW_READ
 SUM: int = lib.SW_SUM
@@ -97,9 +98,17 @@ class Pipeline:
 
         # Without O_DIRECT, libaio would do each transfer inside the submitting call.
         wanted = backend == "libaio" or (backend == "auto" and all(f.direct for f in files))
-        on_libaio = bool(files) and wanted and _open_on_libaio(opened, settings, backend)
+        refusal = _open_on_libaio(opened, settings) if files and wanted else None
+        on_libaio = bool(files) and wanted and not refusal
         if not on_libaio and (result := lib.sw_pipeline_open(opened, settings)):
-            raise StorageError(f"Cannot start the store's threads: {os.strerror(-result)}.")
+            cause = os.strerror(-result)
+            raise StorageError(f"Cannot start the store's threads: {cause}. {THREAD_ADVICE}")
+        # Only now is libaio to blame, since a thread that is refused also gives EAGAIN.
+        if refusal and backend == "libaio":
+            lib.sw_pipeline_free(opened[0])
+            raise ConfigError(f'io_backend="libaio" cannot be used: {refusal}.')
+        if refusal:
+            warn_once(f"Swapping through threads, which is slower than libaio, because {refusal}.")
         self.backend = "libaio" if on_libaio else "threads"
         pid = os.getpid()
         self._native = ffi.gc(
@@ -178,7 +187,8 @@ def _failure_of(job: Job) -> Failure:
     return Failure(-job.error, job.failed_operand, job.failed_drive, job.failed_offset, writing)
 
 
-def _open_on_libaio(opened: Any, settings: Any, backend: str) -> bool:
+def _open_on_libaio(opened: Any, settings: Any) -> str | None:
+    """Returns why it could not, if so."""
     cause = "it is not installed (Debian and Ubuntu: apt install libaio1 or libaio1t64)"
     for name in LIBAIO_NAMES:
         settings.library = library = ffi.new("char[]", os.fsencode(name))
@@ -186,12 +196,9 @@ def _open_on_libaio(opened: Any, settings: Any, backend: str) -> bool:
         settings.library = ffi.NULL
         ffi.release(library)
         if not result:
-            return True
+            return None
         if result == errno.EAGAIN:
             cause = "the kernel's limit fs.aio-max-nr is used up"
         elif result != errno.ELIBACC:
             cause = f"the kernel refuses it ({os.strerror(result)})"
-    if backend == "libaio":
-        raise ConfigError(f'io_backend="libaio" cannot be used: {cause}.')
-    warn_once(f"Swapping through threads, which is slower than libaio, because {cause}.")
-    return False
+    return cause

@@ -2,7 +2,8 @@
 
 from typing import Any, Self
 
-from swapstore.errors import ConfigError
+from swapstore.errors import ConfigError, StorageError
+from swapstore.threads import THREAD_ADVICE
 
 
 class MetricsServer:
@@ -41,4 +42,6 @@ def start_metrics_server(port: int, addr: str = "127.0.0.1") -> MetricsServer:
         raise ConfigError(
             f"Cannot serve metrics on {addr} port {port}: {error}. Choose another port or address."
         ) from error
+    except (RuntimeError, MemoryError) as error:
+        raise StorageError(f"Cannot start the metrics server's thread. {THREAD_ADVICE}") from error
     return MetricsServer(server)

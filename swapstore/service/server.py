@@ -22,6 +22,7 @@ from swapstore.sizes import KIB, MIB
 from swapstore.store import BlockStore
 from swapstore.store.arena import memory_file
 from swapstore.store.packing import small_limit
+from swapstore.threads import THREAD_ADVICE, start_thread
 
 DEFAULT_MAX_CLIENTS = 64
 # A client leases at most this part of the pool. Wherever that lies, another's still fits beside it.
@@ -29,6 +30,17 @@ SHARES = 3
 _MAX_GREETINGS = 128  # connections that have not said who they are
 _HELLO_SECONDS = 5
 _STALLED_SECONDS = 3
+# Address space that connections may not use up: a MemoryError in the store closes it for all.
+_HEADROOM = 32 * MIB
+# They end one connection, and not the daemon.
+_CLIENT_FAULTS = (
+    SwapError,
+    ProtocolError,
+    msgspec.DecodeError,
+    ValueError,
+    RecursionError,
+    MemoryError,
+)
 
 
 class _Client:
@@ -93,16 +105,25 @@ class Server:
     def _accept(self, listener: socket.socket) -> None:
         try:
             channel = Channel(listener.accept()[0])
-        except OSError as error:
-            logger.warning("Cannot accept a connection: %s", error)
+        except (OSError, MemoryError) as error:
+            logger.warning("Cannot accept a connection: %r", error)
             time.sleep(m.BEAT_SECONDS)
             return
         if not self._greetings.acquire(blocking=False):
             channel.socket.close()
             return
-        thread = threading.Thread(target=self._serve, args=(channel,), name="swapstore-client")
-        self._connections[channel] = thread
-        thread.start()
+        try:
+            mmap.mmap(-1, _HEADROOM, flags=mmap.MAP_PRIVATE, prot=0).close()
+            with self._lock:
+                thread = start_thread(self._serve, channel, name="swapstore-client")
+                self._connections[channel] = thread
+        except (StorageError, OSError, MemoryError):
+            self._greetings.release()
+            logger.warning("Refusing a connection, for want of a thread. %s", THREAD_ADVICE)
+            with channel.socket, contextlib.suppress(OSError, MemoryError):
+                channel.socket.settimeout(m.BEAT_SECONDS)
+                channel.socket.recv(m.MAX_HELLO_BYTES)  # or sending it would fail, with no cause
+                _tell_why(channel, f"it cannot start another thread. {THREAD_ADVICE[:-1]}")
 
     def _serve(self, channel: Channel) -> None:
         pid = 0
@@ -126,14 +147,15 @@ class Server:
                 self._serve_lane(channel, hello.session)
         except (EOFError, OSError):
             pass
-        except (SwapError, ProtocolError, msgspec.DecodeError, ValueError, RecursionError) as error:
+        except _CLIENT_FAULTS as error:
+            cause = "it is out of memory" if isinstance(error, MemoryError) else str(error)
             if not self._stopping:
-                logger.warning("Dropping process %d: %.300r", pid, str(error))
-            with contextlib.suppress(OSError):
-                channel.socket.send(m.framed(m.Failure("StorageError", str(error)[:1000])))
+                logger.warning("Dropping a connection of process %d: %.300r", pid, cause)
+            _tell_why(channel, cause)
         finally:
             channel.socket.close()
-            del self._connections[channel]
+            with self._lock:
+                del self._connections[channel]
 
     def _serve_control(self, channel: Channel, pid: int) -> None:
         name = secrets.token_hex(16)
@@ -184,15 +206,19 @@ class Server:
                 client.session.set_stalled(stalled := silent)
 
     def _serve_lane(self, channel: Channel, name: str) -> None:
-        with self._lock:
-            client = self._clients.get(name)
-            if client is None or client.leaving or len(client.lanes) >= m.MAX_LANES:
-                raise StorageError("it has no such session, or that has too many lanes")
-            client.lanes[channel] = threading.current_thread()
-        try:
-            with open(memory_file(self._buffer_bytes), "r+b") as file:
+        # Until the lane is open, a failure costs the client nothing but the lane.
+        with open(memory_file(self._buffer_bytes), "r+b", buffering=0) as file:
+            try:
                 buffer = mmap.mmap(file.fileno(), 0)
-                self._welcome(channel, name, file.fileno())
+            except OSError as error:
+                raise StorageError(f"it cannot map another buffer: {error.strerror}") from error
+            with self._lock:
+                client = self._clients.get(name)
+                if client is None or client.leaving or len(client.lanes) >= m.MAX_LANES:
+                    raise StorageError("it has no such session, or that has too many lanes")
+                self._welcome(channel, name, file.fileno())  # into an empty socket: no wait
+                client.lanes[channel] = threading.current_thread()
+        try:
             address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
             channel.socket.settimeout(None)
             while True:
@@ -229,6 +255,11 @@ class Server:
             io_method=store.io_method,
         )
         socket.send_fds(channel.socket, [m.framed(welcome)], [fd])
+
+
+def _tell_why(channel: Channel, cause: str) -> None:
+    with contextlib.suppress(OSError):
+        channel.socket.send(m.framed(m.Failure("StorageError", cause[:1000])))
 
 
 def notify_systemd(state: str) -> None:

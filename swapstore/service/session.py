@@ -58,11 +58,13 @@ class Session:
     def take_notes(self, batch: m.Batch) -> None:
         with self._turn:
             if batch.number != self._next_batch:
-                on_turn = self._turn.wait_for(
+                self._turn.wait_for(
                     lambda: self._ended or batch.number <= self._next_batch, _TURN_SECONDS
                 )
-                if not on_turn or batch.number != self._next_batch:
-                    raise ProtocolError(f"batch {batch.number} out of turn")
+            if self._ended:  # a client's last batches can arrive after its hanging up
+                raise EOFError
+            if batch.number != self._next_batch:
+                raise ProtocolError(f"batch {batch.number} out of turn")
             for note in batch.notes:
                 self._apply(note)
             self._next_batch += 1
@@ -242,6 +244,8 @@ class Session:
         with self._turn:
             if self._ended or number in self._leases or len(self._leases) >= _MAX_LEASES:
                 held.lease.__exit__(None, True, None)
+                if self._ended:
+                    raise EOFError
                 raise ProtocolError("a lease's number twice, or too many leases")
             self._leases[number] = held
             self._users.update(held.blocks)

@@ -2,22 +2,27 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
-import threading
 import time
+from pathlib import Path
 from typing import Self
 
-from swapstore.errors import ConfigError
+from swapstore.aio.files import file_size_advice
+from swapstore.errors import ConfigError, StorageError
 from swapstore.log import logger, warn_once
 from swapstore.sizes import MIB, format_size, round_up
+from swapstore.store.cgroups import read
+from swapstore.threads import start_thread
 
 _HUGE_PAGE = 2 * MIB
 _MAP_NORESERVE = 0x4000
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
 _COLLAPSE_TRIES = 30
+_SHMEM_SETTING = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 _MLOCK_ONFAULT = 1
 _PR_GET_THP_DISABLE = 42
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -26,13 +31,14 @@ _libc.mmap.restype = ctypes.c_void_p
 
 class Arena:
     def __init__(self, size: int, fd: int | None = None) -> None:
-        """Given the `fd` of a memory file, it maps that."""
+        """Given the `fd` of a memory file, it maps that, and owns the descriptor."""
         self.fd = fd
         self._detached = False
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         try:
             self._mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=flags)
         except (OSError, OverflowError) as error:
+            self._close_file()
             raise ConfigError(
                 f"host_memory of {format_size(size)} cannot be mapped ({error}). Lower it."
             ) from error
@@ -57,9 +63,16 @@ class Arena:
 
     @classmethod
     def for_sharing(cls, size: int) -> Self:
-        """It is committed in the background, which is the only way to huge pages for a file."""
+        """By default a memory file gets huge pages only from MADV_COLLAPSE, which commits it. That
+        runs in the background. Without it, the pool is committed as it is touched."""
         arena = cls(size, memory_file(size))
-        threading.Thread(target=arena._collapse, name="swapstore-collapse", daemon=True).start()
+        if _libc.madvise(None, ctypes.c_size_t(0), _MADV_COLLAPSE):  # the kernel does not know it
+            _warn_of_small_pages("They need Linux 6.1.")
+            return arena
+        try:
+            start_thread(arena._collapse, name="swapstore-collapse")
+        except StorageError as error:
+            _warn_of_small_pages(str(error))
         return arena
 
     def _map(self, flags: int, fd: int) -> None:
@@ -76,11 +89,7 @@ class Arena:
             if not left:
                 return
             time.sleep(1)
-        warn_once(
-            f"{len(left)} parts of the shared pool have no huge pages, which can halve swap "
-            "bandwidth. They need Linux 6.1, or: "
-            "echo advise > /sys/kernel/mm/transparent_hugepage/shmem_enabled"
-        )
+        _warn_of_small_pages(f"The kernel refused {len(left)} of them.")
 
     def _collapse_at(self, start: int) -> bool:
         _ = self.memory[start]  # reading gives the file a page there, which it needs
@@ -133,7 +142,25 @@ class Arena:
 
 def memory_file(size: int) -> int:
     """Sealed, since a process that shrank it would crash the others."""
-    fd = os.memfd_create("swapstore", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(fd, size)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    with contextlib.ExitStack() as undo:
+        try:
+            fd = os.memfd_create("swapstore", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            undo.callback(os.close, fd)
+            os.ftruncate(fd, size)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        except OSError as error:
+            message = f"Cannot make {format_size(size)} of shared memory: {error.strerror}"
+            if error.errno == errno.EFBIG:
+                message += f". {file_size_advice()}, or lower host_memory."
+            raise StorageError(message) from error
+        undo.pop_all()
     return fd
+
+
+def _warn_of_small_pages(cause: str) -> None:
+    setting = read(_SHMEM_SETTING)
+    if not any(f"[{mode}]" in setting for mode in ("always", "within_size", "advise", "force")):
+        warn_once(
+            f"The shared pool lacks huge pages, which can halve swap bandwidth. {cause} "
+            f"Another way to them: echo advise > {_SHMEM_SETTING}"
+        )
