@@ -16,6 +16,8 @@ from swapstore.paging.backing import Backing
 
 # Where this is set, `Tensor.data_ptr()` gives an `Address` too, instead of raising.
 only_comparing: ContextVar[bool] = ContextVar("only_comparing", default=False)
+# So it does for these modules, which ask only to find out whether two weights are tied.
+COMPARING_MODULES = {"peft.tuners.tuners_utils"}
 
 
 def no_memory(name: str, purpose: str) -> SwapError:

@@ -105,7 +105,8 @@ def scale_gradient(gradient: Tensor, factor: float) -> None:
             backing.scale *= factor
             backing.scale_dtype = gradient.dtype
             return
-    gradient.detach().mul_(factor)
+    if not internals.is_lazy_zero(gradient):
+        gradient.detach().mul_(factor)
 
 
 PagedTensor._page_gradients = page_gradients

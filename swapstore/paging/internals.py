@@ -219,6 +219,12 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def graph_break_errors() -> tuple[type[Exception], ...]:
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.UncapturedHigherOrderOpError
+
+
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -254,10 +260,17 @@ def sharing_version(values: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:
-    """False for tensors that only stand for values, such as lazy zeros and transforms' wrappers."""
+    """False for lazy zeros, transforms' wrappers, and tensors whose storage has been freed."""
     if _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
         return False
-    return bool(_C._has_storage(tensor) and not tensor._is_zerotensor())
+    if not _C._has_storage(tensor) or is_lazy_zero(tensor):
+        return False
+    return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
+
+
+def is_lazy_zero(tensor: torch.Tensor) -> bool:
+    """Whether it is immutable zeros at a null address, as the gradient of `sgn` is."""
+    return tensor._is_zerotensor()
 
 
 def is_used_by_tensors(storage: torch.UntypedStorage) -> bool:

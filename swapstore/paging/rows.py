@@ -1,14 +1,16 @@
 """Reads and changes chosen rows of a tensor that does not fit in the pool."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from swapstore.paging.backing import TILE_BYTES
+from swapstore.paging.internals import Operator
 from swapstore.paging.operands import Call, new_bytes_for
-from swapstore.paging.tensor import PagedTensor, is_paged
+from swapstore.paging.tensor import PagedTensor, alias_like, is_paged
 
 aten = torch.ops.aten
 
@@ -97,8 +99,39 @@ def _index_put(
 ) -> Any:
     if len(indices) != 1 or not _are_ids(ids := indices[0]):
         return NotImplemented
-    wanted, positions = _from_the_start(ids, matrix).unique(return_inverse=True)
-    changed = look_up(matrix, wanted).index_put_((positions,), values, accumulate)
+    return _change_rows(
+        matrix,
+        _from_the_start(ids, matrix),
+        lambda rows, positions: rows.index_put_((positions,), values, accumulate),
+    )
+
+
+def _index_change(
+    operator: Operator, matrix: PagedTensor, dim: int, ids: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """`index_copy_`, `index_add_` and `index_fill_`. Only the last takes negative ids."""
+    if dim not in (0, -2) or not _are_ids(ids) or ids.dim() > 1:
+        return NotImplemented
+    return _change_rows(
+        matrix,
+        _from_the_start(ids, matrix) if operator.overloadpacket is aten.index_fill_ else ids,
+        lambda rows, positions: operator(rows, 0, positions.to(ids.dtype), *args, **kwargs),
+    )
+
+
+def _on_a_copy(change: Callable[..., Any], matrix: PagedTensor, *args: Any, **kwargs: Any) -> Any:
+    """The copy is paged, since it stands in for the weight: peft's trainable tokens make one in
+    every forward pass."""
+    copy = alias_like(matrix._backing.derive(matrix.nbytes, "a copy of", "copies"), matrix)
+    return change(copy.copy_(matrix), *args, **kwargs)
+
+
+def _change_rows(
+    matrix: PagedTensor, ids: Tensor, change: Callable[[Tensor, Tensor], Tensor]
+) -> PagedTensor:
+    """`change(rows, positions)` gets the rows that `ids` name, and each id's place among them."""
+    wanted, positions = ids.to(matrix.device).unique(return_inverse=True)
+    changed = change(look_up(matrix, wanted), positions)
     for first, end in row_tiles(matrix):
         here = (wanted >= first) & (wanted < end)
         if here.any():
@@ -153,7 +186,19 @@ def _sparse_mask(matrix: PagedTensor, mask: Tensor) -> Any:
     )
 
 
+# Each in-place operator, and its form that returns a copy.
+_INDEX_CHANGES = {
+    aten.index_copy_.default: aten.index_copy.default,
+    aten.index_add_.default: aten.index_add.default,
+    aten.index_fill_.int_Scalar: aten.index_fill.int_Scalar,
+    aten.index_fill_.int_Tensor: aten.index_fill.int_Tensor,
+}
 _BY_ROWS: dict[object, Any] = {
+    **{own: partial(_index_change, own) for own in _INDEX_CHANGES},
+    **{
+        new: partial(_on_a_copy, partial(_index_change, own)) for own, new in _INDEX_CHANGES.items()
+    },
+    aten.index_put.default: partial(_on_a_copy, _index_put),
     aten.index.Tensor: _index,
     aten.index_put_.default: _index_put,
     aten.index_select.default: _index_select,

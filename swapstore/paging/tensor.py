@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeGuard
 from weakref import ref
@@ -18,7 +19,13 @@ from torch.nn import Parameter
 
 from swapstore.errors import SwapError
 from swapstore.paging import internals
-from swapstore.paging.addresses import PagedStorage, address_of, no_memory, only_comparing
+from swapstore.paging.addresses import (
+    COMPARING_MODULES,
+    PagedStorage,
+    address_of,
+    no_memory,
+    only_comparing,
+)
 from swapstore.paging.backing import CPU, Backing, bytes_at, new_bytes
 from swapstore.paging.device import is_supported
 from swapstore.paging.layouts import byte_range, is_dense, span_bytes, view_on, with_lazy_signs
@@ -59,10 +66,12 @@ class PagedTensor(Tensor):
         if not isinstance(value, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
         if not is_paged(value):
+            if internals.is_lazy_zero(value):
+                value = torch.zeros_like(value)
             if not can_be_paged(value):
                 raise SwapError(
-                    f"The data of {self._backing.block.name} can only be a dense tensor, "
-                    "because it is paged. Call swapstore.materialize on the model first."
+                    f"The data of {self._backing.block.name} can only be a dense tensor with "
+                    "memory, because it is paged. Call swapstore.materialize on the model first."
                 )
             backing = self._backing.derive(span_bytes(value), "", "weights", device=value.device)
             backing.block.rename(self._backing.block.name)
@@ -78,7 +87,8 @@ class PagedTensor(Tensor):
     data = property(internals.base_data.__get__, _set_data)
 
     def data_ptr(self) -> int:
-        if not (self._backing.residents or only_comparing.get()):
+        caller = sys._getframe(1).f_globals.get("__name__")
+        if not (self._backing.residents or only_comparing.get() or caller in COMPARING_MODULES):
             raise no_memory(self._backing.block.name, "a raw pointer")
         return address_of(self._backing) + byte_range(self)[0]  # type: ignore[no-any-return]
 
@@ -199,11 +209,13 @@ def user_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def can_be_paged(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor whose values can be copied from its address."""
     return (
         tensor.layout == torch.strided
         and (tensor.is_cpu or is_supported(tensor.device))
         and type(tensor).__torch_dispatch__ is internals.no_torch_dispatch
         and not (tensor.is_quantized or tensor.is_nested or torch.nn.parameter.is_lazy(tensor))
+        and internals.has_own_memory(tensor)
     )
 
 

@@ -100,6 +100,9 @@ LOSSES = {
     "penalty": lambda model: model() + model.head.weight.square().mean() + model.head.weight.norm(),
     "indexing": lambda model: model() + model.head.weight[ids() - 1].mean(),
     "some rows": lambda model: model() + F.linear(model.hidden(), model.head.weight[9:]).mean(),
+    "replaced rows": lambda model: model(
+        lambda hidden: F.linear(hidden, model.head.weight.index_copy(0, ids()[1], hidden[0]))
+    ),
     "no rows": lambda model: model() + model.head(model.embedding(ids()[:0])).sum(),
 }
 
@@ -227,6 +230,16 @@ EXACT = {
     ),
     "lookups": lambda a, b: (a[ids()], a[-ids()[0]], a.index_select(0, ids()[1])),
     "row edits": lambda a, b: (a.__setitem__(-ids(), 1) or a, b.index_put_((ids(),), a[5], True)),
+    "rows in place": lambda a, b: (
+        a.index_copy_(0, ids()[1], b[:30]).index_fill_(0, -ids()[0], 2),
+        b.index_add_(0, ids()[0].int(), noise(30, WIDTH), alpha=2),
+    ),
+    "rows of a copy": lambda a, b: (
+        a.index_copy(0, ids()[1], noise(30, WIDTH)),
+        a.index_add(-2, ids()[0], b[:30]),
+        a.index_fill(0, torch.tensor(-1), noise()),
+        a.index_put((ids(),), b[5]),
+    ),
     "counts": lambda a, b: (a.norm(0), a.view(torch.int32).sum(), a.norm(torch.inf)),
     "foreach": lambda a, b: (torch._foreach_max([a, b]), torch._foreach_add([a, b], [b, a])),
     "joins": lambda a, b: (torch.cat([a, noise(0), b.half()], -1), torch.stack([a, b], 1)),
@@ -357,6 +370,8 @@ def test_bad_arguments_get_torchs_errors(pair):
     (a, _), _ = pair(two_matrices)
     with pytest.raises(IndexError, match="out of range"):
         a.sum(2)
+    with pytest.raises(IndexError, match="out of range"):
+        a.index_copy(0, torch.tensor([-1]), noise(1, WIDTH))
     with pytest.raises(RuntimeError, match="floating point"):
         a.data.view(torch.int32).mean()
     with pytest.raises(RuntimeError, match="broadcast"):

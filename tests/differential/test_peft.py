@@ -5,6 +5,7 @@ import itertools
 import peft
 import pytest
 import torch
+from oracle import assert_same, assert_same_weights, assert_went_to_disk
 from twins import compare, language_model, tokens, train
 
 import swapstore
@@ -62,3 +63,56 @@ def test_transformers_own_adapter_methods(open_store, tmp_path):
         yield (tmp_path / "adapter/adapter_model.safetensors").read_bytes()
 
     compare(open_store(), scenario, language_model)
+
+
+MERGES = {
+    "lora": {"target_modules": "all-linear"},
+    "dora": {"target_modules": ["q_proj"], "use_dora": True},
+    "tied head": {"target_modules": ["lm_head"]},
+    "untied by a copy": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    "tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [3, 500]},
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("kind", MERGES)
+def test_merging_with_tied_weights(open_store, kind):
+    def scenario(model):
+        model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **MERGES[kind]))
+        model.merge_adapter(safe_merge=True)
+        yield model
+        model.unmerge_adapter()
+        yield model
+        merged = model.merge_and_unload(safe_merge=kind == "dora")
+        assert merged.config.tie_word_embeddings == (kind != "untied by a copy")
+        yield merged, merged(tokens()).logits
+
+    compare(open_store(), scenario, lambda: language_model(tie_word_embeddings=True))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.not_on("mock", reason="safetensors cannot load onto it")
+def test_trainable_tokens_of_an_embedding_larger_than_the_pool(open_store, tmp_path, tied):
+    def run(model, folder):
+        config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3, 9, 4000])
+        model = peft.get_peft_model(model, config)
+        train(model, steps=2)
+        model.save_pretrained(folder)
+        model.merge_adapter()
+        model.unmerge_adapter()
+        return model.merge_and_unload(safe_merge=True), peft.load_peft_weights(folder, "cpu")
+
+    def make():
+        return language_model(vocab_size=4096, num_hidden_layers=1, tie_word_embeddings=tied)
+
+    store = open_store()
+    model, saved = run(swapstore.offload(make(), store), tmp_path / "paged")
+    plain, expected = run(make(), tmp_path / "plain")
+    embedding = model.get_input_embeddings().weight
+    assert is_paged(embedding) and embedding.nbytes > store.stats().host_memory
+    assert not torch.equal(embedding[3], make().get_input_embeddings().weight[3])
+    assert_same_weights(model, plain, rtol=1e-5, atol=1e-6)
+    assert saved.keys() == expected.keys()
+    for name in saved:
+        assert_same(saved[name], expected[name], name, rtol=1e-5, atol=1e-6)
+    assert_went_to_disk(store, embedding.nbytes)
