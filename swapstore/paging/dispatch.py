@@ -128,6 +128,7 @@ def _handler_on(device_type: str, operator: Operator) -> Handler:
         aten.copy_.default: _assign,
         aten.mm.default: _product,
         aten.bmm.default: _product,
+        aten._sparse_mm_reduce_impl.default: _reduce_sparse_product,
         aten.zero_.default: _zero,
         aten.mul_.Tensor: _scale,
     }
@@ -308,6 +309,15 @@ def _product(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -
     """Factored optimizers rebuild each weight's statistics as an outer product, and keep them."""
     result = compute(operator, args, kwargs)
     return _page_result(args[0], result) if args[0].shape[-1] == 1 else result
+
+
+def _reduce_sparse_product(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """The kernel keeps the indices that backward needs only if an operand requires a gradient,
+    which a stand-in never does."""
+    sparse, dense, *options = args
+    if dense.requires_grad:
+        sparse = sparse.detach().requires_grad_()
+    return compute(operator, (sparse, dense, *options), kwargs)
 
 
 def _zero(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:

@@ -120,3 +120,15 @@ def test_function_transforms_of_a_layer_larger_than_the_pool_are_refused_by_name
     layer = swapstore.offload(torch.nn.Linear(512, 512), open_store("256KiB"))
     with pytest.raises(swapstore.BudgetError, match="weight"):
         torch.vmap(layer)(torch.ones(2, 512))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("reduction", ["amax", "amin"])
+@pytest.mark.not_on("mock", "cuda", reason="torch has this kernel only for the CPU")
+def test_a_sparse_product_that_selects_has_a_gradient(open_store, reduction):
+    def scenario(model):
+        edges = torch.randn(9, 64).relu().to_sparse_csr()
+        torch.sparse.mm(edges, model[0][0].weight, reduction).square().sum().backward()
+        return model(torch.ones(64)), edges.requires_grad
+
+    both_ways(open_store, lambda: stack(dense), scenario)
