@@ -30,6 +30,7 @@ from swapstore.paging.tensor import (
     is_paged,
     paged_class,
 )
+from swapstore.paging.tracers import hook_tracers
 from swapstore.store import Store, blocks_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -170,6 +171,7 @@ def page_parameters(
     hook_libraries()
     hook_optimizers()
     hook_fsdp()
+    hook_tracers()
     by_storage: dict[int, dict[int, tuple[str, Tensor]]] = {}
     for name, parameter in named:
         if can_be_paged(parameter):
