@@ -2,13 +2,11 @@ import dataclasses
 import json
 import sys
 
-import datasets
 import peft
 import pytest
 import tokenizers
 import torch
 import transformers
-import trl
 from configs import REAL, nvme_config, redirected
 from memory import growth_mib
 from oracle import assert_same, assert_same_weights, assert_went_to_disk
@@ -211,6 +209,7 @@ def test_the_mixins_on_seq2seq(tmp_path):
 
 
 def test_the_mixins_on_trls_sft(tmp_path):
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))  # not in `make test-lowest`
     words = tokenizers.models.WordLevel({str(n): n for n in range(64)}, "0")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), eos_token="2", pad_token="0"
