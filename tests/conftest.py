@@ -64,6 +64,15 @@ def poison_vacated_memory(monkeypatch):
 
 
 @pytest.fixture
+def own_signals():
+    """Puts back the handlers that the test replaces."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
 def open_store(request, tmp_path):
     """Opens stores on a real disk, and closes them after the test.
 

@@ -33,7 +33,7 @@ def small_model():
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if snippets_of(p, "python")], ids=lambda p: p.name
 )
-def test_python_snippets_run(page, tmp_path, monkeypatch, request, open_store):
+def test_python_snippets_run(page, tmp_path, monkeypatch, request, open_store, own_signals):
     monkeypatch.chdir(tmp_path)
     small_model().save_pretrained("pretrained")
     Path("config.json").write_text(
@@ -70,6 +70,7 @@ def test_python_snippets_run(page, tmp_path, monkeypatch, request, open_store):
     assert swapstore.paging.store_of(names["model"].parameters()) or page.name in (
         "activations.md",
         "checkpoints.md",
+        "faults.md",
     )
 
 

@@ -19,7 +19,8 @@ from swapstore.checkpoint.values import MALFORMED, Path, decode, tensor_key
 from swapstore.errors import ConfigError, CorruptionError, SwapError, first_few
 from swapstore.optim import Adam
 from swapstore.optim.adam import all_parameters
-from swapstore.paging.optimizer_state import unfinished_steps
+from swapstore.paging.unfinished import unfinished_steps
+from swapstore.store import signals
 
 # Which of the model's tensors a checkpoint may lack. With "any" it may also have more.
 Missing = Literal["none", "frozen", "any"]
@@ -36,6 +37,7 @@ def load_checkpoint(
     return load(path, model, optimizer)
 
 
+@signals.postponing
 def load(
     path: folder.Location,
     model: nn.Module,

@@ -29,9 +29,10 @@ from swapstore.checkpoint.writer import FileWriter, Section
 from swapstore.errors import ConfigError, StorageError, SwapError
 from swapstore.optim.adam import all_parameters
 from swapstore.paging import is_paged
-from swapstore.paging.optimizer_state import unfinished_steps
 from swapstore.paging.shards import local_of
+from swapstore.paging.unfinished import unfinished_steps
 from swapstore.sizes import format_size
+from swapstore.store import signals
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNUSABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
@@ -56,6 +57,7 @@ def save_checkpoint(
     save(path, model, optimizer, extra, compress)
 
 
+@signals.postponing
 def save(
     location: folder.Location,
     model: nn.Module,

@@ -10,6 +10,7 @@ from torch import nn
 from swapstore import errors
 from swapstore.errors import SwapError
 from swapstore.paging.fsdp import has_shards
+from swapstore.store import signals
 
 Value = TypeVar("Value")
 
@@ -20,7 +21,14 @@ class Team:
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
-        return cls(isinstance(model, nn.Module) and has_shards(model))
+        team = cls(isinstance(model, nn.Module) and has_shards(model))
+        if team.size > 1 and signals.in_handler():
+            raise SwapError(
+                "A sharded model cannot be saved or loaded in a signal handler, or after its "
+                "exception: a signal finds each rank at another point, so they would wait for each "
+                "other for ever. Set a flag in the handler, and all_reduce it after each step."
+            )
+        return team
 
     def exchange(self, value: Value) -> list[Value]:
         """Each rank's value."""

@@ -29,12 +29,12 @@ from swapstore.optim.state import (
 )
 from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
 from swapstore.paging import internals, is_paged, store_of
-from swapstore.paging.backing import Backing
+from swapstore.paging.backing import Backing, transition
 from swapstore.paging.gradients import paged_gradient, scale_gradient
 from swapstore.paging.norms import FORMATS
-from swapstore.paging.optimizer_state import unfinished_steps
 from swapstore.paging.shards import local_of, own_part, with_padding
 from swapstore.paging.tensor import can_be_paged
+from swapstore.paging.unfinished import unfinished_steps
 from swapstore.store import Blocks, Update, blocks_of
 
 
@@ -111,7 +111,8 @@ class Adam(torch.optim.Adam):
             skip_step(self, norm)
             return
         factor = clip_factor(norm, self.max_grad_norm) if self.max_grad_norm else 1.0
-        self._update(work, factor * self._gradient_factor)
+        with transition:  # a thread that reads a gradient would apply its scale a second time
+            self._update(work, factor * self._gradient_factor)
         if factor != 1.0:
             for gradient in gradients:
                 scale_gradient(gradient, factor)
@@ -143,6 +144,7 @@ class Adam(torch.optim.Adam):
             settings = _settings(parameter, group, step, factor)
             alone = all(is_paged(t) and users[t._backing] <= 1 for t in operands[:2])
             if alone and parameter.dtype in FORMATS and can_defer(operands):
+                operands[1]._backing.settle()
                 if (scale := operands[1]._backing.scale) != 1.0:
                     settings = settings._replace(gradient_scale=settings.gradient_scale * scale)
                 if settings not in arguments:

@@ -14,6 +14,7 @@ from swapstore.optim.state import MASTERS, new_state
 from swapstore.paging.boxes import boxes_of
 from swapstore.paging.gradients import scale_gradient
 from swapstore.paging.shards import local_of
+from swapstore.paging.unfinished import unfinished_steps
 
 _MASTER = "fp32_weight"
 
@@ -35,9 +36,11 @@ def step_on_masters(optimizer: Optimizer, factor: float) -> None:
                     if factor != 1 and (gradient := parameters[index].grad) is not None:
                         scale_gradient(gradient, factor)
         optimizer.step()
+        unfinished_steps.add(optimizer)
         with torch.no_grad():
             for _, _, weight, master in places:
                 weight.copy_(master)
+        unfinished_steps.discard(optimizer)
     finally:
         for parameters, index, weight, master in places:
             parameters[index] = weight

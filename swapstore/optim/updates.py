@@ -30,14 +30,12 @@ def can_defer(operands: Sequence[Tensor]) -> bool:
 
 
 def deferred_update(operands: Sequence[PagedTensor], arguments: AdamArguments) -> Update:
-    """The gradient's pending scale must be part of `arguments`."""
+    """The gradient must be settled, and its pending scale part of `arguments`."""
     written = [index != kernels.GRADIENT for index in range(len(operands))]
     for tensor, changes in zip(operands, written, strict=True):
         if changes:
             tensor._backing.before_reading()
             tensor._backing.before_writing()
-        else:
-            tensor._backing.settle()
     kernel = Kernel(kernels.ADAM_FUNCTION, arguments.address, arguments)
     return Update([t._backing.block for t in operands], written, operands[0].numel(), kernel)
 

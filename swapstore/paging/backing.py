@@ -1,10 +1,20 @@
-"""A backing is to a paged tensor what a storage is to an ordinary one: the bytes views share."""
+"""A backing is to a paged tensor what a storage is to an ordinary one: the bytes views share.
+
+Reading can move those bytes: it applies a pending scale, ends a loan or copies from a file. Several
+threads may read at once, so every such move happens inside `transition`, and `is_unsettled` turns
+false only as its last step. Bytes at rest in their block need no lock. Writes are not ordered
+against other threads, as with ordinary memory.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
+import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import SupportsFloat
 from weakref import ReferenceType, WeakSet, WeakValueDictionary, ref
 
@@ -16,7 +26,7 @@ from swapstore.paging import heap, internals
 from swapstore.paging.device import resolve, tier_for
 from swapstore.paging.device.tier import Slot, Tier
 from swapstore.sizes import MIB
-from swapstore.store import Block, Blocks, Store, blocks_of
+from swapstore.store import Block, Blocks, Store, blocks_of, signals
 
 # Constant, so that a tiled result does not depend on the budget.
 TILE_BYTES = 8 * MIB
@@ -25,6 +35,26 @@ CPU = torch.device("cpu")
 _recent_loans: deque[ReferenceType[Backing]] = deque(maxlen=8)
 # The backings that borrow from each ordinary storage.
 _borrowers: WeakValueDictionary[int, WeakSet[Backing]] = WeakValueDictionary()
+
+
+class _Transition:
+    """One lock for all backings, since a move may involve several. Its holder may wait for room in
+    a pool, so a thread must not take it while it holds a lease that is not lasting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        signals.atomic.__enter__()
+        self._lock.acquire()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._lock.release()
+        signals.atomic.__exit__(None, None, None)
+
+
+transition = _Transition()
+os.register_at_fork(after_in_child=lambda: _Transition.__init__(transition))
 
 
 def copy_limit(blocks: Blocks) -> int:
@@ -76,12 +106,13 @@ class Snapshot:
 
     def __init__(self, backing: Backing) -> None:
         self.backing = backing
-        if backing.loan is not None:
-            self.backing = backing.duplicate()
-        elif backing.snapshots is None:
-            backing.snapshots = WeakSet([self])
-        else:
-            backing.snapshots.add(self)
+        with transition:
+            if backing.loan is not None:
+                self.backing = backing.duplicate()
+            elif backing.snapshots is None:
+                backing.snapshots = WeakSet([self])
+            else:
+                backing.snapshots.add(self)
 
 
 class Backing:
@@ -90,6 +121,7 @@ class Backing:
         "block",
         "blocks",
         "borrowers",
+        "changes",
         "device",
         "heir",
         "hollow",
@@ -103,6 +135,7 @@ class Backing:
         "residents",
         "scale",
         "scale_dtype",
+        "scaling",
         "slot",
         "snapshots",
         "source",
@@ -137,15 +170,18 @@ class Backing:
         self.unpadded_count: int | None = None  # the elements before the zeros that pad a shard
         self.is_gradient = group == "gradients"
         self.home = home
-        self.homes: dict[object, Home] = {}
+        self.homes: dict[str, dict[tuple[int, Tier | None], Home]] = {}
+        self.changes = 0  # unlike a tensor's version, it counts writes through `.data` too
         # Bytes that stand in for the block: memory that an ordinary tensor shares, until that
         # tensor is gone, or the block's own lease inside `resident`.
         self.loan: torch.Tensor | None = None
         self.borrowers: WeakSet[Backing] | None = None
-        self.residents = 0
+        self.residents: AbstractContextManager[object] | None = None  # keeps it in `resident`
         # A factor that the values have yet to be multiplied by, and their squares' sum without it.
         self.scale = 1.0
         self.scale_dtype = torch.float32
+        # If applying it failed: the bytes that are done, and the next tile if that is ready.
+        self.scaling: tuple[int, torch.Tensor | None] | None = None
         self.square_sum: tuple[torch.dtype, SupportsFloat] | None = None
         self.snapshots: WeakSet[Snapshot] | None = None
         self.pickled: ReferenceType[torch.UntypedStorage] | None = None
@@ -186,14 +222,22 @@ class Backing:
         device: torch.device | None = None,
     ) -> Backing:
         """A new backing in the same store, such as "the gradient of" this one."""
-        home, tier = None, self.tier
+        tier = self.tier
         if device is not None and device != self.device:
             tier = tier_for(self.store, resolve(device))
-        if recurs and not (home := self.homes.get((role, nbytes, tier))):
-            home = self.homes[role, nbytes, tier] = Home(self.blocks, tier)
-        derived = Backing(self.store, nbytes, f"{role} {self.block.name}", group, home, tier)
+        with transition:
+            home = self._home_for(role, nbytes, tier) if recurs else None
+            derived = Backing(self.store, nbytes, f"{role} {self.block.name}", group, home, tier)
         derived.hollow = self.hollow
         return derived
+
+    def _home_for(self, role: str, nbytes: int, tier: Tier | None) -> Home:
+        """A role keeps its latest sizes, up to this backing's own: slices may never recur."""
+        homes = self.homes.setdefault(role, {})
+        home = homes[nbytes, tier] = homes.pop((nbytes, tier), None) or Home(self.blocks, tier)
+        while len(homes) > 1 and sum(size for size, _ in homes) > self.nbytes:
+            del homes[next(iter(homes))]
+        return home
 
     def move_to(self, device: torch.device) -> Backing:
         """A copy on another device. It takes the block, so no bytes move unless this backing is
@@ -201,12 +245,13 @@ class Backing:
         self.before_reading()
         moved = self.derive(self.nbytes, "a copy of", "copies", device=device)
         moved.is_gradient = self.is_gradient
-        if self.loan is not None:
-            return self._copy_into(moved)
-        if self.tier:
-            self.tier.evict(self)
-        moved.block, self.block = self.block, moved.block
-        self.heir = Snapshot(moved)
+        with transition:
+            if self.loan is not None:
+                return self._copy_into(moved)
+            if self.tier:
+                self.tier.evict(self)
+            self.heir = Snapshot(moved)
+            moved.block, self.block = self.block, moved.block
         return moved
 
     def duplicate(self) -> Backing:
@@ -223,14 +268,17 @@ class Backing:
         """Copies bytes [first, end) to the memory that starts at `into`'s first element."""
         if self.hollow:
             self.hollow.raise_if_sealed()
-        if self.source:
+        if source := self.source:
             for start, part in _tiles_of(into, first, end):
-                part.copy_(self.source(start, start + len(part)))
+                part.copy_(source(start, start + len(part)))
             return
         self.before_reading()
         if self.loan is not None:
-            bytes_at(into, end - first).copy_(self.loan[first:end])
-        elif into.is_cpu:
+            with transition:
+                if self.loan is not None:
+                    bytes_at(into, end - first).copy_(self.loan[first:end])
+                    return
+        if into.is_cpu:
             self.blocks.read(self.block, first, end, into.data_ptr(), into, cache)
         else:
             for start, part in _tiles_of(into, first, end):
@@ -251,11 +299,13 @@ class Backing:
         self.before_writing()
         if cache:  # else it comes from a buffer that is used again, as a checkpoint's is
             heap.note_traffic(end - first)
-        if self.loan is None:
-            self._write_block(first, end, source, cache, inspect)
-        else:
+        if self.loan is not None:
             assert inspect is None
-            self.loan[first:end].copy_(bytes_at(source, end - first))
+            with transition:
+                if self.loan is not None:
+                    self.loan[first:end].copy_(bytes_at(source, end - first))
+                    return
+        self._write_block(first, end, source, cache, inspect)
 
     def _write_block(
         self,
@@ -275,29 +325,46 @@ class Backing:
 
     def before_reading(self) -> None:
         """Makes the block, or else the loan, hold the true values."""
-        if self.loan is not None:
-            self.repay()
+        if not self.is_unsettled:
+            if self.tier:
+                self.tier.settle(self)
             return
-        self.settle()
-        if self.scale != 1.0:
-            self._apply_scale()
+        with transition:
+            if self.loan is not None:
+                self.repay()
+                return
+            self.settle()
+            if self.scale != 1.0:
+                self._apply_scale()
 
     def settle(self) -> None:
         """Brings the values into the block, but for their pending scale."""
-        if source := self.source:
-            for first, end in tile_ranges(0, self.nbytes):
-                self._write_block(first, end, source(first, end))
-            self.source = None
-        elif heir := self.heir:
-            self.heir = None
-            try:
+        with transition:
+            if source := self.source:
+                for first, end in tile_ranges(0, self.nbytes):
+                    self._write_block(first, end, source(first, end))
+                self.source = None
+            elif heir := self.heir:
                 copy = heir.backing._copy_into(self.derive(self.nbytes, "a copy of", "copies"))
-            except BaseException:
-                self.heir = heir
-                raise
-            copy.block, self.block = self.block, copy.block
-        elif self.tier:
-            self.tier.settle(self)
+                copy.block, self.block = self.block, copy.block
+                self.heir = None
+            elif self.scaling:
+                self._apply_scale()
+            elif self.tier:
+                self.tier.settle(self)
+
+    def defer_scale(self, factor: float, dtype: torch.dtype) -> bool:
+        """Notes a factor for all the values, to be applied when they are read, if that can be."""
+        with transition:
+            elsewhere = self.loan is not None or self.heir or self.source or self.hollow
+            mixed = self.scaling or (self.scale != 1 and self.scale_dtype != dtype)
+            if elsewhere or mixed or self.snapshots:
+                return False
+            scale = self.scale * factor
+            # A factor and its inverse need not cancel exactly, and what is left would cost a pass.
+            self.scale_dtype = dtype
+            self.scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-15) else scale
+            return True
 
     def before_writing(self) -> None:
         """For a change to the block or the loan, not to the bytes on the card."""
@@ -312,65 +379,72 @@ class Backing:
 
     def before_changing(self) -> None:
         self.square_sum = self.pickled = None
+        self.changes += 1
         if self.snapshots:
-            copy = self.duplicate()
-            for snapshot in self.snapshots:
-                snapshot.backing = copy
-            self.snapshots = None
+            with transition:
+                if snapshots := list(self.snapshots or ()):
+                    copy = self.duplicate()
+                    for snapshot in snapshots:
+                        snapshot.backing = copy
+                self.snapshots = None
 
     def clear(self) -> None:
         """Zeroes everything, with no I/O. Not for a backing on loan."""
-        self.before_changing()
-        if self.tier:
-            self.tier.evict(self, keep_changes=False)
-        self.scale, self.heir, self.source = 1.0, None, None
-        self.blocks.clear(self.block)
-        self.after_writing()
+        with transition:
+            self.before_changing()
+            if self.tier:
+                self.tier.evict(self, keep_changes=False)
+            self.blocks.clear(self.block)
+            self.scale, self.scaling, self.heir, self.source = 1.0, None, None, None
+            self.after_writing()
 
     def borrow(self, memory: torch.Tensor) -> None:
         """Uses an ordinary tensor's bytes for as long as that tensor can still change them."""
-        for reference in list(_recent_loans):
-            if earlier := reference():
-                earlier.repay()
-        self.loan = memory
-        self.borrowers = _borrowers.setdefault(internals.storage_key(memory), WeakSet())
-        self.borrowers.add(self)
-        _recent_loans.append(ref(self))
+        with transition:
+            for reference in list(_recent_loans):
+                if earlier := reference():
+                    earlier.repay()
+            self.loan = memory
+            self.borrowers = _borrowers.setdefault(internals.storage_key(memory), WeakSet())
+            self.borrowers.add(self)
+            _recent_loans.append(ref(self))
 
     def repay(self) -> None:
         """Moves borrowed bytes into the store, if nothing else uses them any more.
 
         `vector_to_parameters` lends one storage to many backings, which then leave it together.
         """
-        if self.loan is None or self.borrowers is None:
-            return
-        if internals.storage_users(self.loan) > len(self.borrowers):
-            return
-        loans = {backing: backing.loan for backing in self.borrowers if backing.loan is not None}
-        spans = sorted((loan.data_ptr(), loan.data_ptr() + loan.nbytes) for loan in loans.values())
-        overlapping = any(end > first for (_, end), (first, _) in itertools.pairwise(spans))
-        if overlapping or any(backing.residents for backing in loans):
-            return
-        borrowers = self.borrowers
-        for backing, loan in loans.items():
-            backing._write_block(0, backing.nbytes, loan)
-            backing.loan = backing.borrowers = backing.pickled = None
-            borrowers.discard(backing)
+        with transition:
+            if self.loan is None or (borrowers := self.borrowers) is None:
+                return
+            if internals.storage_users(self.loan) > len(borrowers):
+                return
+            loans = {backing: backing.loan for backing in borrowers if backing.loan is not None}
+            spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in loans.values())
+            overlapping = any(end > first for (_, end), (first, _) in itertools.pairwise(spans))
+            if overlapping or any(backing.residents for backing in loans):
+                return
+            for backing, loan in loans.items():
+                backing._write_block(0, backing.nbytes, loan)
+                backing.loan = backing.borrowers = backing.pickled = None
+                borrowers.discard(backing)
 
     def _apply_scale(self) -> None:
-        dtype, block = self.scale_dtype, self.block
+        """In place. After a failure it goes on where it was, so that nothing is scaled twice."""
         self.square_sum = self.pickled = None
         if self.tier:
             self.tier.evict(self)
-        buffer = new_bytes(min(self.nbytes, TILE_BYTES))
-        # Into a new block, so that a failure halfway leaves nothing scaled twice.
-        scaled = self.derive(self.nbytes, "scaled", "gradients")
-        for first, end in tile_ranges(0, self.nbytes):
-            self.blocks.read(block, first, end, buffer.data_ptr(), buffer)
-            buffer[: end - first].view(dtype).mul_(self.scale)
-            scaled.write(first, end, buffer)
-        scaled.block.rename(block.name)
-        self.block, scaled.block, self.scale = scaled.block, block, 1.0
+        done, tile = self.scaling or (0, None)
+        for first, end in tile_ranges(done, self.nbytes):
+            if tile is None:
+                tile = new_bytes(end - first)
+                self.blocks.read(self.block, first, end, tile.data_ptr(), tile)
+                tile.view(self.scale_dtype).mul_(self.scale)
+            self.scaling = first, tile
+            self._write_block(first, end, tile)
+            self.scaling, tile = (end, None), None
+            heap.note_traffic(end - first)
+        self.scaling, self.scale = None, 1.0
 
 
 def tile_ranges(first: int, end: int) -> Iterator[tuple[int, int]]:

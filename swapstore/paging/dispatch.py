@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swapstore.errors import SwapError
 from swapstore.paging import heap, internals
-from swapstore.paging.backing import Backing
+from swapstore.paging.backing import Backing, transition
 from swapstore.paging.boxes import boxes_of
 from swapstore.paging.device import BACKENDS, is_supported, resolve
 from swapstore.paging.internals import Operator
@@ -42,6 +42,7 @@ from swapstore.paging.tensor import (
     page_copy,
 )
 from swapstore.paging.tiles import RANDOM_FILLS, run_oversize
+from swapstore.store import signals
 
 Handler = Callable[[Operator, Args, Kwargs], Any]
 aten = torch.ops.aten
@@ -76,7 +77,8 @@ def _dispatch(
     if handler is None:
         handler, _operators[id(operator)] = _handler_for(operator), operator
         _handlers[id(operator)] = handler
-    return handler(operator, args, kwargs or {})
+    with signals.atomic:
+        return handler(operator, args, kwargs or {})
 
 
 def _handler_for(operator: Operator) -> Handler:
@@ -335,15 +337,11 @@ def _scale(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> 
         factor = factor.item()
     if is_paged(target) and isinstance(factor, float) and math.isfinite(factor):
         backing = target._backing
-        idle = not (backing.is_unsettled or backing.snapshots)
-        if (
-            backing.is_gradient
-            and idle
-            and target.dtype == torch.float32
-            and covers_backing(target)
-        ):
-            backing.scale, backing.scale_dtype = factor, target.dtype
-            return target
+        if backing.is_gradient and target.dtype == torch.float32 and covers_backing(target):
+            with transition:
+                # Two factors in one would round otherwise than torch does.
+                if backing.scale == 1 and backing.defer_scale(factor, target.dtype):
+                    return target
     return compute(operator, args, kwargs)
 
 

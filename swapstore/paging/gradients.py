@@ -98,12 +98,8 @@ def _send_home(gradient: PagedTensor) -> None:
 def scale_gradient(gradient: Tensor, factor: float) -> None:
     """Multiplies in place. For a paged gradient this only leaves a note that readers honour."""
     gradient = with_padding(local_of(gradient))
-    if is_paged(gradient) and covers_backing(gradient) and gradient.dtype in FORMATS:
-        backing = gradient._backing
-        in_place = backing.loan is None and backing.heir is None
-        if in_place and (backing.scale == 1 or backing.scale_dtype == gradient.dtype):
-            backing.scale *= factor
-            backing.scale_dtype = gradient.dtype
+    if is_paged(gradient) and covers_backing(gradient) and gradient.dtype in FORMATS:  # noqa: SIM102
+        if gradient._backing.defer_scale(factor, gradient.dtype):
             return
     if not internals.is_lazy_zero(gradient):
         gradient.detach().mul_(factor)

@@ -10,7 +10,7 @@ from torch import Tensor
 from swapstore import kernels
 from swapstore.aio import Kernel, take_in
 from swapstore.aio.intake import PIECE
-from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes, tile_ranges
+from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes, tile_ranges, transition
 from swapstore.paging.device import BACKENDS
 from swapstore.paging.layouts import is_dense
 from swapstore.paging.operands import can_lease
@@ -52,7 +52,7 @@ def start_square_sum(tensor: Tensor) -> None:
     if _is_noted(backing, tensor.dtype) or backing.loan is not None:
         return
     if covers_backing(tensor) and can_lease([tensor]):
-        with torch.no_grad():
+        with transition, torch.no_grad():
             backing.square_sum = tensor.dtype, tier.sums.of(tensor)
 
 
@@ -74,7 +74,8 @@ def host_square_sum(tensor: Tensor) -> float:
     """As the CPU would round it, wherever the tensor is."""
     if is_paged(tensor):
         if tensor.dtype in FORMATS and covers_backing(tensor):
-            return _paged_square_sum(tensor._backing, tensor.dtype)
+            with transition:  # or a sum from before another thread's change could stay noted
+                return _paged_square_sum(tensor._backing, tensor.dtype)
     elif tensor.dtype in FORMATS and can_be_paged(tensor) and is_dense(tensor):
         tensor = tensor.detach().cpu()
         return Squares(tensor.dtype).add(tensor.data_ptr(), tensor.nbytes).total()
@@ -88,15 +89,17 @@ def _squared_norm(tensor: Tensor) -> float:
 
 
 def _is_noted(backing: Backing, dtype: torch.dtype) -> bool:
-    return backing.square_sum is not None and backing.square_sum[0] == dtype
+    return (noted := backing.square_sum) is not None and noted[0] == dtype
 
 
 def _noted_sum(backing: Backing, dtype: torch.dtype) -> float | None:
-    if not (backing.square_sum and _is_noted(backing, dtype)):
+    with transition:
+        noted, scale = backing.square_sum, backing.scale
+    if noted is None or noted[0] != dtype:
         return None
-    total = float(backing.square_sum[1]) * backing.scale * backing.scale
+    total = float(noted[1]) * scale * scale
     # Near overflow, scaling the sum is not the same as summing the scaled values.
-    return total if backing.scale == 1.0 or total < _SAFE_SUM else None
+    return total if scale == 1.0 or total < _SAFE_SUM else None
 
 
 def _paged_square_sum(backing: Backing, dtype: torch.dtype) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swapstore.errors import BudgetError, SwapError
 from swapstore.paging import heap, internals
-from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.backing import Backing, new_bytes, transition
 from swapstore.paging.device.tier import Tier
 from swapstore.paging.layouts import byte_range, span_bytes, view_on
 from swapstore.paging.tensor import PagedTensor, alias_like, covers_backing, is_paged
@@ -152,11 +152,16 @@ def holding(
     accesses: dict[Backing, Access], lasting: bool = False
 ) -> Iterator[dict[Backing, Tensor]]:
     """Each backing's bytes, where its operations run: on loan, on a card, or in a pool."""
-    memories = {backing: backing.loan for backing in accesses if backing.loan is not None}
+    memories = {}
     with contextlib.ExitStack() as stack:
+        for backing in (b for b in accesses if b.loan is not None):
+            with transition:  # neither the loan nor `resident` may end under the operation
+                if backing.loan is not None:
+                    memories[backing] = backing.loan.detach()
+                    stack.enter_context(backing.residents or contextlib.nullcontext())
         # The cards come first: their porters could be waiting for the room that a lease takes.
         for tier in {backing.tier for backing in accesses if backing.tier}:
-            on_card = {b: a for b, a in accesses.items() if b.tier is tier and b.loan is None}
+            on_card = {b: a for b, a in accesses.items() if b.tier is tier and b not in memories}
             memories |= stack.enter_context(tier.holding(on_card, lasting))
         for blocks in sorted({b.blocks for b in accesses if b not in memories}, key=id):
             here = [b for b in accesses if b.blocks is blocks and b not in memories]

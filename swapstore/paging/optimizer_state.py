@@ -5,7 +5,8 @@ operation on a paged tensor produces it, so dispatch cannot, and it is collected
 """
 
 import functools
-from weakref import WeakSet
+import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,33 +19,41 @@ from swapstore.paging import internals
 from swapstore.paging.layouts import span_bytes
 from swapstore.paging.shards import local_of
 from swapstore.paging.tensor import PagedTensor, can_be_paged, is_paged, page_copy
-
-# Those whose last step began to change things and has not ended. Their state must not be saved.
-unfinished_steps: WeakSet[torch.optim.Optimizer] = WeakSet()
+from swapstore.paging.unfinished import unfinished_steps
+from swapstore.store import signals
 
 
 @functools.cache
 def hook_optimizers() -> None:
-    register_optimizer_step_pre_hook(_page_state)  # type: ignore[no-untyped-call,unused-ignore]
+    register_optimizer_step_pre_hook(_begin_step)  # type: ignore[no-untyped-call,unused-ignore]
     register_optimizer_step_post_hook(_end_step)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 @internals.never_compiled
 def _end_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     unfinished_steps.discard(optimizer)
+    if not torch.compiler.is_compiling():
+        signals.Postponed(sys._getframe(1)).end()
 
 
 @internals.never_compiled
-def _page_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    if getattr(optimizer, "_pages_own_state", False) or torch.compiler.is_compiling():
+def _begin_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+    if torch.compiler.is_compiling():
         return
+    signals.Postponed(sys._getframe(1)).begin()  # torch's wrapper, which calls both hooks
+    if not getattr(optimizer, "_pages_own_state", False):
+        _page_state(optimizer)
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        unfinished_steps.add(optimizer, unless_unchanged=has_closure)
+
+
+def _page_state(optimizer: torch.optim.Optimizer) -> None:
     # A wrapper around another optimizer may have no state of its own.
     for parameter, state in vars(optimizer).get("state", {}).items():
         if is_paged(weight := local_of(parameter)) and isinstance(state, dict):
             for value in map(local_of, state.values()):
                 if type(value) is Tensor and _can_move(value, weight):
                     _page_in_place(value, weight)
-    unfinished_steps.add(optimizer)
 
 
 def _can_move(value: Tensor, parameter: Tensor) -> bool:

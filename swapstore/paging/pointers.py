@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from swapstore.errors import ConfigError
 from swapstore.paging import internals
-from swapstore.paging.backing import Backing, new_bytes
+from swapstore.paging.backing import Backing, new_bytes, transition
 from swapstore.paging.layouts import view_on
 from swapstore.paging.operands import holding
 from swapstore.paging.tensor import PagedTensor, is_paged
@@ -29,18 +29,18 @@ def resident(*tensors_or_modules: Tensor | nn.Module | None) -> Iterator[None]:
             raise ConfigError(f"resident takes tensors and modules, not {type(item).__name__}.")
         paged += filter(is_paged, item.parameters() if isinstance(item, nn.Module) else [item])
     backings = list(dict.fromkeys(tensor._backing for tensor in paged))
-    for backing in backings:
-        if backing.is_unsettled:
-            backing.before_reading()
-        backing.before_changing()
-
     with contextlib.ExitStack() as stack:
-        for stay in {_stays[backing] for backing in backings if backing in _stays}:
-            stack.enter_context(stay)
-        if arriving := [backing for backing in backings if backing not in _stays]:
-            stack.enter_context(_Stay()).admit(arriving)
-        for tensor in paged:
-            _stays[tensor._backing].attach(tensor)
+        with transition:
+            for backing in backings:
+                if backing.is_unsettled:
+                    backing.before_reading()
+                backing.before_changing()
+            for stay in {_stays[backing] for backing in backings if backing in _stays}:
+                stack.enter_context(stay)
+            if arriving := [backing for backing in backings if backing not in _stays]:
+                stack.enter_context(_Stay()).admit(arriving)
+            for tensor in paged:
+                _stays[tensor._backing].attach(tensor)
         yield
 
 
@@ -58,9 +58,10 @@ class _Stay:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._contexts -= 1
-        if not self._contexts:
-            self._undo.close()  # as if nothing was raised, so that the body's edits stay
+        with transition:
+            self._contexts -= 1
+            if not self._contexts:
+                self._undo.close()  # as if nothing was raised, so that the body's edits stay
 
     def admit(self, backings: list[Backing]) -> None:
         accesses = {backing: Access.WRITE for backing in backings if backing.loan is None}
@@ -68,7 +69,7 @@ class _Stay:
             backing.loan = memory
             self._undo.callback(setattr, backing, "loan", None)
         for backing in backings:
-            _stays[backing], backing.residents = self, 1
+            _stays[backing] = backing.residents = self
             self._undo.callback(_leave, backing)
 
     def attach(self, tensor: PagedTensor) -> None:
@@ -94,4 +95,4 @@ class _Stay:
 
 def _leave(backing: Backing) -> None:
     del _stays[backing]
-    backing.residents, backing.pickled = 0, None
+    backing.residents = backing.pickled = backing.square_sum = None

@@ -15,7 +15,7 @@ from swapstore.service import messages as m
 from swapstore.service import sockets
 from swapstore.service.connection import Connection, Lane
 from swapstore.sizes import round_up
-from swapstore.store import Access, Stats, Store, Update
+from swapstore.store import Access, Stats, Store, Update, signals
 from swapstore.store.protocol import FORKED, open_stores
 
 _PREFETCHED_AT_ONCE = 256
@@ -162,11 +162,12 @@ class RemoteBlocks:
         owner: object,
         cache: bool = True,
     ) -> None:
-        if lease := self._lease_for_copying(block, first, end, False, cache):
-            with lease as (offset,):
-                ctypes.memmove(address, self.address + offset + first, end - first)
-        else:
-            self._stream(block, first, end, address, writing=False)
+        with signals.atomic:
+            if lease := self._lease_for_copying(block, first, end, False, cache):
+                with lease as (offset,):
+                    ctypes.memmove(address, self.address + offset + first, end - first)
+            else:
+                self._stream(block, first, end, address, writing=False)
 
     def write(
         self,
@@ -178,24 +179,26 @@ class RemoteBlocks:
         cache: bool = True,
         inspect: Kernel | None = None,
     ) -> None:
-        if lease := self._lease_for_copying(block, first, end, True, cache):
+        with signals.atomic:
+            if lease := self._lease_for_copying(block, first, end, True, cache):
+                block.blank = False
+                with lease as (offset,):
+                    sums = 0 if lease.sums is None else lease.sums.buffer_info()[0]
+                    target = self.address + offset + first
+                    take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
+                return
             block.blank = False
-            with lease as (offset,):
-                sums = 0 if lease.sums is None else lease.sums.buffer_info()[0]
-                target = self.address + offset + first
-                take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
-            return
-        block.blank = False
-        # Lost contents can be overwritten only as a whole, and are still lost if that fails.
-        was_lost = end - first == block.nbytes and self._ask(m.ClearIfLost(block.number)).was_lost
-        try:
-            self._stream(block, first, end, address, writing=True)
-        except BaseException:
-            if was_lost:
-                self.spoil(block, StorageError("Overwriting it was cut short."))
-            raise
-        if inspect:
-            take_in(address, end - first, inspect=inspect)
+            # Lost contents can be overwritten only as a whole, and are still lost if that fails.
+            whole = end - first == block.nbytes
+            was_lost = whole and self._ask(m.ClearIfLost(block.number)).was_lost
+            try:
+                self._stream(block, first, end, address, writing=True)
+            except BaseException:
+                if was_lost:
+                    self.spoil(block, StorageError("Overwriting it was cut short."))
+                raise
+            if inspect:
+                take_in(address, end - first, inspect=inspect)
 
     def update(self, updates: Sequence[Update], key: Hashable) -> None:
         places: dict[Any, int] = {}  # of each distinct AdamArguments

@@ -20,9 +20,10 @@ from swapstore.aio import await_input
 from swapstore.errors import StorageError, SwapError
 from swapstore.service import messages as m
 from swapstore.service.sockets import Channel, ProtocolError, dial
+from swapstore.store import signals
 from swapstore.store.arena import Arena
-from swapstore.store.interrupts import REENTERED, Shield
 from swapstore.store.monitor import stall_label
+from swapstore.threads import start_thread
 
 _PATIENCE_SECONDS = 7  # of silence, after which the daemon is taken for dead
 _MAX_NOTES = 4096  # in one batch
@@ -40,7 +41,7 @@ class Lane:
         self.replies.register(channel.socket, select.POLLIN)
 
 
-class Connection(Shield):
+class Connection:
     def __init__(self, path: Path) -> None:
         self.closed_because: str | None = None
         self.stall_seconds = 0.0
@@ -61,10 +62,7 @@ class Connection(Shield):
         self._mail = self._open_lane()
         self._mailing = threading.Lock()
         _start(self._keep)
-        self._raise_shield()
-
-    def is_mine(self) -> bool:
-        return threading.get_ident() in self._busy
+        signals.install()
 
     def raise_if_closed(self) -> None:
         if self.closed_because:
@@ -114,7 +112,7 @@ class Connection(Shield):
                     self._orphans.append(_start(self._collect, lane, undo))
                 else:
                     reply = m.replies.decode(lane.channel.receive(m.MAX_BYTES))
-        except KeyboardInterrupt:
+        except BaseException:  # from a handler that was deferred until the reply had come
             self._undo(reply, undo)
             raise
         if interruption:
@@ -143,7 +141,6 @@ class Connection(Shield):
     def close(self) -> None:
         self._hang_up_lanes()
         self._leave()
-        self._lower_shield()
 
     def abandon(self, because: str) -> None:
         """For a forked child, whose copies of the sockets would keep a dead parent's session."""
@@ -155,20 +152,20 @@ class Connection(Shield):
     def _talking(self) -> Iterator[None]:
         self.raise_if_closed()
         if (thread := threading.get_ident()) in self._busy:
-            raise SwapError(REENTERED)
-        self._busy.add(thread)
-        try:
-            yield
-        except _BROKEN as error:
-            self._lose(f"the service at {str(self._path)!r} has gone ({error})")
-            self.raise_if_closed()
-        except BaseException as error:
-            # The daemon may be waiting for a batch that it will never get.
-            self._lose(f"a request was cut short by {error!r}")
-            raise
-        finally:
-            self._busy.discard(thread)
-        self._raise_interrupt()
+            raise SwapError(signals.REENTERED)
+        with signals.atomic:
+            self._busy.add(thread)
+            try:
+                yield
+            except _BROKEN as error:
+                self._lose(f"the service at {str(self._path)!r} has gone ({error})")
+                self.raise_if_closed()
+            except BaseException as error:
+                # The daemon may be waiting for a batch that it will never get.
+                self._lose(f"a request was cut short by {error!r}")
+                raise
+            finally:
+                self._busy.discard(thread)
 
     def _lose(self, because: str) -> None:
         """Memory that is leased stays ours, and whole, until its last lease ends."""
@@ -217,7 +214,7 @@ class Connection(Shield):
         with stall_label():
             while not lane.replies.poll(0):
                 self.raise_if_closed()
-                self._raise_interrupt()
+                signals.while_waiting()
                 await_input(lane.channel.socket.fileno(), 50)
 
     def _open_lane(self) -> Lane:
@@ -257,7 +254,8 @@ class Connection(Shield):
                 except TimeoutError:
                     silent_beats += 1
                 if self.notes and not silent_beats and not mail.is_alive():
-                    mail = _start(self._send_quietly)  # it could block, and silence must count
+                    with contextlib.suppress(StorageError):  # then the next request takes them
+                        mail = _start(self._send_quietly)  # it could block, and silence must count
             self._lose(f"the service at {str(self._path)!r} has stopped answering")
         except (OSError, EOFError) as error:
             self._lose(f"the service at {str(self._path)!r} has gone ({error})")
@@ -268,6 +266,4 @@ class Connection(Shield):
 
 
 def _start(function: Callable[..., None], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, name="swapstore-client", daemon=True)
-    thread.start()
-    return thread
+    return start_thread(function, *args, name="swapstore-client")

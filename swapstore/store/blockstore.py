@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, take_in
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.errors import ConfigError, StorageError
+from swapstore.store import signals
 from swapstore.store.arena import Arena
 from swapstore.store.blocks import Access, Block, Fate, Segment
 from swapstore.store.budget import (
@@ -158,7 +159,8 @@ class BlockStore:
         return sum(s.size for s in {block.segment for block in blocks}) <= self.capacity
 
     def lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
-        """Leases all the blocks at once. Ask for no more while holding it, unless `lasting`."""
+        """Leases all the blocks at once. Unless it is `lasting`, ask for no more while holding it,
+        and hold it within `signals.atomic`, since a handler might."""
         with self.monitor:
             return self._lessor.lease(accesses, lasting)
 
@@ -173,9 +175,11 @@ class BlockStore:
     ) -> None:
         """Copies bytes [first, end) to `address`, which `owner` keeps alive. The block may be
         larger than the pool. Without `cache`, it is not brought in just for this."""
-        if lease := self._lessor.lease_or_stream(block, first, end, address, owner, False, cache):
-            with lease as (offset,):
-                ctypes.memmove(address, self.address + offset + first, end - first)
+        with signals.atomic:
+            lease = self._lessor.lease_or_stream(block, first, end, address, owner, False, cache)
+            if lease:
+                with lease as (offset,):
+                    ctypes.memmove(address, self.address + offset + first, end - first)
 
     def write(
         self,
@@ -188,13 +192,15 @@ class BlockStore:
         inspect: Kernel | None = None,
     ) -> None:
         """The reverse of `read`. `inspect` is shown the bytes, in the same pass if possible."""
-        if lease := self._lessor.lease_or_stream(block, first, end, address, owner, True, cache):
-            with lease as (offset,):
-                sums = 0 if lease.sums is None else lease.sums.buffer_info()[0]
-                target = self.address + offset + first
-                take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
-        elif inspect:
-            take_in(address, end - first, inspect=inspect)
+        with signals.atomic:
+            lease = self._lessor.lease_or_stream(block, first, end, address, owner, True, cache)
+            if lease:
+                with lease as (offset,):
+                    sums = 0 if lease.sums is None else lease.sums.buffer_info()[0]
+                    target = self.address + offset + first
+                    take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
+            elif inspect:
+                take_in(address, end - first, inspect=inspect)
 
     def lasting_segments(self) -> set[Segment]:
         with self.monitor:

@@ -15,13 +15,14 @@ from typing import Any
 
 from swapstore.aio import Pipeline
 from swapstore.errors import StorageError, SwapError
-from swapstore.store.interrupts import REENTERED, Shield
+from swapstore.store import signals
+from swapstore.threads import start_thread
 
 _WAIT_MS = 50  # between chances for Python to handle signals
 _TICK_SECONDS = 0.003
 
 
-class Monitor(Shield):
+class Monitor:
     def __init__(self, pipeline: Pipeline, advance: Callable[[], None]) -> None:
         self.closed_because: str | None = None
         self.stall_seconds = 0.0
@@ -31,25 +32,24 @@ class Monitor(Shield):
         self._advance = advance
         # Never taken twice. It knows its owner without a gap in which a signal could arrive.
         self._lock = threading.RLock()
-        self.is_mine = self._lock._is_owned  # type: ignore[attr-defined,method-assign]
+        self.is_mine = self._lock._is_owned  # type: ignore[attr-defined]
         self._visited = False
         self._waiters = 0
         self._safe_error: BaseException | None = None
         self._busy = threading.Event()
-        self._helper = threading.Thread(target=self._help, name="swapstore-helper", daemon=True)
-        self._helper.start()
-        self._raise_shield()
+        self._helper = start_thread(self._help, name="swapstore-helper")
+        signals.install()
 
     def __enter__(self) -> None:
         self.raise_if_closed()
         if self.is_mine():
-            raise SwapError(REENTERED)
+            raise SwapError(signals.REENTERED)
+        signals.atomic.__enter__()
         try:
             self._lock.acquire()
             self._catch_up()
         except BaseException as error:
-            if self.is_mine():
-                self.__exit__(type(error), error, None)
+            (self if self.is_mine() else signals.atomic).__exit__(type(error), error, None)
             raise
 
     def __exit__(
@@ -63,8 +63,7 @@ class Monitor(Shield):
         if self._pipeline.running and not self._busy.is_set():
             self._busy.set()
         self._lock.release()
-        if self.interrupted:
-            self._raise_interrupt()
+        signals.atomic.__exit__(None, None, None)
 
     def raise_if_closed(self) -> None:
         if self.closed_because:
@@ -77,7 +76,7 @@ class Monitor(Shield):
         self._waiters += 1
         try:
             self._lock.release()
-            self._raise_interrupt()
+            signals.while_waiting()
             with stall_label():
                 self._pipeline.wait(seen, _WAIT_MS)
             self._lock.acquire()
@@ -103,7 +102,7 @@ class Monitor(Shield):
             threading.Thread(target=self.close, args=(release, first)).start()
             return
         first()
-        # An exception from a signal handler can strand the lock, and closing must still work.
+        # A third Ctrl-C can strand the lock, and closing must still work.
         locked = self._lock.acquire(timeout=10)
         try:
             self._busy.set()  # under the lock, or the helper could clear it and sleep for ever
@@ -112,7 +111,6 @@ class Monitor(Shield):
             if locked:
                 self._lock.release()
         self._helper.join(timeout=10)
-        self._lower_shield()
 
     def _catch_up(self) -> None:
         self.raise_if_closed()

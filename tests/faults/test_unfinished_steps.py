@@ -51,3 +51,33 @@ def test_a_step_that_was_refused_whole_can_be_saved(open_store, tmp_path):
     resumed = Job(open_store())
     swapstore.load_checkpoint(tmp_path / "saved", resumed.model, resumed.optimizer)
     resumed.train().check()
+
+
+@pytest.mark.parametrize("kind", [swapstore.AdamW, torch.optim.AdamW, torch.optim.LBFGS])
+def test_a_closure_that_fails_before_any_change_does_not_block_saving(open_store, tmp_path, kind):
+    def closure():
+        job.backward()
+        raise ValueError("a bad batch")
+
+    job = Job(open_store())
+    job.optimizer = kind(job.model.parameters())
+    with pytest.raises(ValueError, match="a bad batch"):
+        job.optimizer.step(closure)
+    swapstore.save_checkpoint(tmp_path / "saved", job.model, job.optimizer)
+    resumed = Job()
+    resumed.model[0].weight.data.zero_()
+    swapstore.load_checkpoint(tmp_path / "saved", resumed.model)
+    resumed.check()
+
+
+def test_a_closure_that_fails_after_a_change_does(open_store, tmp_path):
+    def closure():
+        job.backward()
+        return losses.pop()
+
+    job, losses = Job(open_store()), [torch.tensor(1.0)]
+    job.optimizer = torch.optim.LBFGS(job.model.parameters())
+    with pytest.raises(IndexError):
+        job.optimizer.step(closure)
+    with pytest.raises(SwapError, match="cut short"):
+        swapstore.save_checkpoint(tmp_path / "saved", job.model, job.optimizer)

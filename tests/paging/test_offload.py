@@ -21,6 +21,7 @@ from torch import nn
 import swapstore
 from swapstore import kernels
 from swapstore.paging import is_paged
+from swapstore.store import blocks_of
 
 
 @pytest.mark.parametrize("backend", ["auto", "threads"])
@@ -251,3 +252,24 @@ def test_small_tensors_share_requests_and_train_exactly(open_store):
             assert store.stats().requests - before < len(list(model.parameters())) / 2
     assert_same_weights(model, plain)
     assert_went_to_disk(store, weight_bytes(model))
+
+
+def test_casts_of_ever_new_slices_do_not_pile_up(open_store):
+    store = open_store("512KiB")
+    paged, plain = swapstore.offload(mlp(depth=12), store), mlp(depth=12)
+
+    def loss_at(model, length):
+        hidden = torch.ones(length, 4)
+        with torch.autocast("cpu", torch.bfloat16):
+            for layer in model[::3]:
+                hidden = layer.weight[:length, :length] @ hidden
+        return hidden.float().sum()
+
+    for length in range(80, 128):
+        losses = [loss_at(model, length) for model in (paged, plain)]
+        assert torch.equal(*losses)
+        losses[0].backward()
+        store.flush()
+    # The weights, their gradients, and casts of at most a weight's size each.
+    assert sum(block.nbytes for block in blocks_of(store)._blocks) < 3.1 * weight_bytes(plain)
+    assert_went_to_disk(store)

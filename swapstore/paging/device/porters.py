@@ -15,6 +15,7 @@ from torch import Tensor
 from swapstore.errors import StorageError
 from swapstore.paging.device.backend import Backend, Event
 from swapstore.store import Access
+from swapstore.threads import start_thread
 
 if TYPE_CHECKING:
     from swapstore.paging.backing import Backing
@@ -46,12 +47,7 @@ class Porters:
         self._waiting: deque[Trip] = deque()
         self._news = threading.Condition()
         self._closed = False
-        self._threads = [
-            threading.Thread(target=self._work, name="swapstore-porter", daemon=True)
-            for _ in range(_THREADS)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads = [start_thread(self._work, name="swapstore-porter") for _ in range(_THREADS)]
 
     def send(self, backing: "Backing", memory: Tensor, after: Event) -> Trip:
         trip = Trip(backing, memory, after)

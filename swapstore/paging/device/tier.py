@@ -28,7 +28,7 @@ from swapstore.paging.device.backend import Backend, Event
 from swapstore.paging.device.porters import Porters, Trip
 from swapstore.paging.device.sums import LateSums
 from swapstore.sizes import GIB, format_size
-from swapstore.store import Access, Blocks
+from swapstore.store import Access, Blocks, signals
 from swapstore.store.forecast import Forecast, Need, Tracked
 from swapstore.store.monitor import stall_label
 
@@ -287,7 +287,8 @@ class Tier:
     def _stall(self, flag: threading.Event) -> None:
         started = time.perf_counter()
         with stall_label():
-            flag.wait()
+            while not flag.wait(0.05):
+                signals.while_waiting()
         self.stall_seconds += time.perf_counter() - started
 
     def _drop(self, slot: Slot) -> None:
