@@ -1,80 +1,122 @@
 """Keeps an engine's gradients right while they add up over micro-batches.
 
-Between backward passes every `p.grad` has its true size. The loss scale is put on for a pass and
-taken off after it, for all engines alike, since one's loss may reach another's model. On a paged
-gradient that is only a note, so nothing moves and nothing underflows.
+Between backward passes every `p.grad` is the batch's true sum so far. A pass makes gradients that
+are too large by some factor: the loss scale, or the number of micro-batches if the loop calls the
+loss's own `backward`. So the sum is multiplied by that factor as the pass *opens*, and divided as
+it *closes*, for all engines alike, since one's loss may reach another's model. On a paged gradient
+that is only a note, so nothing moves and nothing underflows.
 
-What earlier micro-batches left is *held* away from `p.grad`, as in DeepSpeed, whose scripts may
-call `zero_grad` before each micro-batch.
+From `step` to the next pass the sum is *held* away from `p.grad`, as in DeepSpeed, whose scripts
+may call `zero_grad` before each micro-batch.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import ClassVar
-from weakref import WeakSet
+from typing import Any, ClassVar
+from weakref import ReferenceType, WeakSet, ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from swapstore.paging import internals
+from swapstore.paging.fsdp import has_shards
 from swapstore.paging.gradients import scale_gradient
-
-_IS_SHARE = "_is_share_of_batch"  # a gradient without it came from a loss's own `backward`
+from swapstore.paging.norms import square_sum
+from swapstore.paging.shards import is_sharded, local_of, with_padding
+from swapstore.store import signals
 
 
 class Accumulator:
     _all: ClassVar[WeakSet["Accumulator"]] = WeakSet()
-    _scale: ClassVar[float | None] = None  # of the backward pass that is open
+    _pass: ClassVar["_Pass | None"] = None  # the one that is open
 
-    def __init__(self, parameters: Callable[[], list[Tensor]], micro_batches: int) -> None:
+    def __init__(
+        self, model: nn.Module, parameters: Callable[[], list[Tensor]], micro_batches: int
+    ) -> None:
         self.micro_batches = micro_batches
         self._parameters = parameters
         self._held: dict[Tensor, Tensor] = {}
+        self._shown: set[Tensor] = set()  # those whose `grad` includes what is held
+        self._is_sum = False  # or else the loop has assigned gradients of a whole loss
+        self._nodes: dict[Tensor, tuple[object, Any]] = {}
+        self._unwatched = model if has_shards(model) else None
         self._all.add(self)
+        self.watch()
 
     @property
     def is_holding(self) -> bool:
-        return bool(self._held)
+        return bool(self._held) and not self._shown
+
+    @property
+    def has_unheld(self) -> bool:
+        """Whether a micro-batch has begun to make gradients, and `hold` has not ended it."""
+        return bool(self._pass) or any(p.grad is not None for p in self._parameters())
+
+    def watch(self) -> None:
+        """Has a loss's own `backward` open a pass. Repeat it to cover newly trained parameters."""
+        if self.micro_batches == 1 or torch.is_inference_mode_enabled():
+            return
+        for parameter in self._parameters():
+            kind = parameter.dtype, parameter.device  # torch makes a new node if these change
+            known = parameter in self._nodes and self._nodes[parameter][0] == kind
+            if parameter.requires_grad and not (known or is_sharded(parameter)):
+                node = torch.autograd.graph.get_gradient_edge(parameter).node
+                node.register_prehook(_open_unscaled)
+                self._nodes[parameter] = kind, node
+        # Autograd never sees a shard, so there the pass shows at the outputs of FSDP's units.
+        model, self._unwatched = self._unwatched, None
+        for module in model.modules() if model else ():
+            if hasattr(type(module), "unshard"):
+                module.register_forward_hook(_watch_outputs)
 
     def open(self, scale: float) -> None:
         """For a backward pass from a loss that is a micro-batch's share, times `scale`."""
-        self.close()
-        for each in self._all:
-            each._take_share()
-        self.restore()
-        _multiply((p for each in self._all for p in each._parameters()), scale)
-        Accumulator._scale = scale
+        self._open(dict.fromkeys(self._all, scale), owner=self)
+
+    def open_with(self, loss: Tensor, scale: float) -> None:
+        """The same, but from when a backward pass reaches `loss` until that pass ends."""
+        reference = ref(self)
+
+        def begin(gradient: Tensor) -> None:
+            if (owner := reference()) and not _is_running():
+                owner.open(scale)
+                _close_with_backward()
+
+        if loss.requires_grad:
+            loss.register_hook(begin)
 
     @classmethod
     def close(cls) -> None:
-        scale, Accumulator._scale = cls._scale, None
-        if scale is None:
-            return
-        _multiply((p for each in cls._all for p in each._parameters()), 1 / scale)
-        for each in cls._all:
-            each._mark()
+        with signals.atomic, torch.no_grad():
+            current, Accumulator._pass = cls._pass, None
+            for each, factor in current.factors.items() if current else ():
+                _multiply(each._parameters(), 1 / factor)
+                if current and any(p.grad is not None for p in each._parameters()):
+                    each._is_sum = True
+                    if current.is_anybodys:
+                        each._show_held()
 
     def restore(self) -> None:
-        """Puts all of the batch's gradients so far in `p.grad`."""
+        """Leaves all of the batch's gradients so far in `p.grad`, and nothing held."""
         self.close()
-        self._take_share()
-        held, self._held = self._held, {}
-        with torch.no_grad():
-            for parameter, gradient in held.items():
-                parameter.grad = (
-                    gradient if parameter.grad is None else gradient.add_(parameter.grad)
-                )
+        with signals.atomic, torch.no_grad():
+            self._take_share()
+            self._show_held()
+            self._held, self._shown, self._is_sum = {}, set(), True
 
     def hold(self) -> None:
-        self.restore()
-        for parameter in self._parameters():
-            if parameter.grad is not None:
-                self._held[parameter], parameter.grad = parameter.grad, None
+        with signals.atomic:
+            self.restore()
+            for parameter in self._parameters():
+                if parameter.grad is not None:
+                    self._held[parameter], parameter.grad = parameter.grad, None
+            self._is_sum = False
 
     def adopt(self, scale: float) -> None:
         """Makes the loaded gradients, which are `scale` times too large, the batch's so far."""
-        self._held = {}
+        self._held, self._shown, self._is_sum = {}, set(), True
         _multiply(self._parameters(), 1 / scale)
-        self._mark()
         self.hold()
 
     @contextlib.contextmanager
@@ -87,16 +129,76 @@ class Accumulator:
         finally:
             _multiply(self._parameters(), 1 / scale)
 
-    def _take_share(self) -> None:
-        if self.micro_batches > 1:
-            whole = (p for p in self._parameters() if not hasattr(p.grad, _IS_SHARE))
-            _multiply(whole, 1 / self.micro_batches)
-            self._mark()
+    @classmethod
+    def _open(cls, factors: dict["Accumulator", float], owner: "Accumulator | None") -> None:
+        with signals.atomic, torch.no_grad():
+            cls.close()
+            for each in factors:
+                each._take_share()
+                each._notice_zero_grad()
+            if owner:
+                owner.restore()
+            for each, factor in factors.items():
+                _multiply(each._parameters(), factor)
+            Accumulator._pass = _Pass(factors, is_anybodys=owner is None)
 
-    def _mark(self) -> None:
-        for parameter in self._parameters() if self.micro_batches > 1 else ():
-            if parameter.grad is not None:
-                setattr(parameter.grad, _IS_SHARE, True)
+    def _take_share(self) -> None:
+        if not self._is_sum:
+            _multiply(self._parameters(), 1 / self.micro_batches)
+
+    def _show_held(self) -> None:
+        """It stays held too. The pass may have been for another engine, and be thrown away."""
+        for parameter, held in self._held.items():
+            if parameter not in self._shown:
+                fresh = parameter.grad
+                if fresh is not None and fresh.is_sparse and not held.is_sparse:
+                    fresh, held = held, fresh
+                parameter.grad = held if fresh is None else fresh.add_(held)
+                self._shown.add(parameter)
+
+    def _notice_zero_grad(self) -> None:
+        """Before a backward pass, `zero_grad` spares what is held."""
+        for parameter in list(self._shown):
+            gradient = parameter.grad
+            untouched = gradient is None or gradient is self._held[parameter]
+            if untouched or not square_sum(with_padding(local_of(gradient))):  # type: ignore[arg-type]
+                parameter.grad = None
+                self._shown.remove(parameter)
+
+
+class _Pass:
+    def __init__(self, factors: dict[Accumulator, float], is_anybodys: bool) -> None:
+        self.factors = factors
+        self.is_anybodys = is_anybodys  # no engine made its loss
+        # What autograd calls as the pass ends, if it is to. A pass that fails drops it.
+        self.callback: ReferenceType[Callable[[], None]] | None = None
+
+
+def _is_running() -> bool:
+    current = Accumulator._pass
+    return current is not None and (current.callback is None or current.callback() is not None)
+
+
+@internals.never_compiled
+def _open_unscaled(gradients: object) -> None:
+    if not _is_running():
+        Accumulator._open({each: each.micro_batches for each in Accumulator._all}, owner=None)
+        _close_with_backward()
+
+
+def _close_with_backward() -> None:
+    def close_last() -> None:
+        internals.after_backward(Accumulator.close)  # after FSDP's own, which reduces gradients
+
+    assert Accumulator._pass
+    Accumulator._pass.callback = ref(close_last)
+    internals.after_backward(close_last)
+
+
+def _watch_outputs(module: nn.Module, inputs: object, outputs: object) -> None:
+    for output in tree_leaves(outputs):
+        if isinstance(output, Tensor) and output.grad_fn:
+            output.register_hook(_open_unscaled)
 
 
 def _multiply(parameters: Iterable[Tensor], factor: float) -> None:

@@ -26,8 +26,9 @@ from swapstore.engine.progress import Progress
 from swapstore.engine.scaling import LossScaler
 from swapstore.engine.stepping import Stepper
 from swapstore.errors import ConfigError
+from swapstore.log import logger
 from swapstore.paging import offload_activations
-from swapstore.store import Store
+from swapstore.store import Store, signals
 
 _COUNTERS = ("micro_steps", "global_steps", "global_samples", "skipped_steps")
 
@@ -68,7 +69,9 @@ class Engine(Getters, nn.Module):
         self._loss: Tensor | None = None
         self._losses = 0  # since the last update
         trained = self._stepper.parameters if self._stepper else list
-        self._gradients = Accumulator(trained, self._batches.accumulation)
+        self._gradients = Accumulator(module, trained, self._batches.accumulation)
+        self._batch_start = 0  # `micro_steps` at the last update
+        self._interruptions = signals.interruptions()  # at the last `step`
         if self._stepper:
             self._stepper.redirect(self._step_optimizer)
         stores.join(store, self)
@@ -85,6 +88,7 @@ class Engine(Getters, nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
             args, kwargs = tree_map_only(Tensor, _halved, (args, kwargs))
+        self._gradients.watch()
         with self._progress.timing("forward"), contextlib.ExitStack() as stack:
             if self._config.activation_checkpointing.cpu_checkpointing:
                 stack.enter_context(offload_activations(self.store))
@@ -97,6 +101,7 @@ class Engine(Getters, nn.Module):
         share = loss / self._batches.accumulation if scale_wrt_gas else loss
         with self._progress.timing("backward"):
             try:
+                self._gradients.open(self._scaler.scale)
                 self._scaled(loss, share).backward(retain_graph=retain_graph)
             finally:
                 Accumulator.close()
@@ -104,7 +109,9 @@ class Engine(Getters, nn.Module):
 
     def scale(self, loss: Tensor) -> Tensor:
         """For a loop that calls the loss's own `backward`, and needs fp16's loss scale."""
-        return self._scaled(loss, loss / self._batches.accumulation)
+        scaled = self._scaled(loss, loss / self._batches.accumulation)
+        self._gradients.open_with(scaled, self._scaler.scale)
+        return scaled
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. After the last of a batch, it updates the weights."""
@@ -115,13 +122,16 @@ class Engine(Getters, nn.Module):
             )
         self._step_applied = False
         unmanaged = self._boundary is None and not self._config.managed_gradient_accumulation
-        if unmanaged or self.is_gradient_accumulation_boundary():
-            with self._progress.timing("step"):
-                self._update(self._stepper, lr_kwargs or {})
-            self._progress.note_step(self.global_steps, self._stepper, self._loss)
-        else:
+        with signals.Postponed():  # so that a handler finds the counters and the state in step
+            if unmanaged or self.is_gradient_accumulation_boundary():
+                with self._progress.timing("step"):
+                    self._update(self._stepper, lr_kwargs or {})
+                self._progress.note_step(self.global_steps, self._stepper, self._loss)
+                self._batch_start = self.micro_steps + 1
             self._gradients.hold()
-        self.micro_steps += 1
+            self._gradients.watch()
+            self.micro_steps += 1
+            self._interruptions = signals.interruptions()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will update the weights."""
@@ -184,6 +194,7 @@ class Engine(Getters, nn.Module):
             drop_last=self._config.dataloader_drop_last,
         )
 
+    @signals.postponing
     def save_checkpoint(
         self,
         save_dir: folder.Location,
@@ -202,18 +213,28 @@ class Engine(Getters, nn.Module):
         }
         path = saving.folder_for(save_dir, tag, save_latest)
         extra = {"engine": state, "client_state": dict(client_state or {})}
-        is_holding = self._gradients.is_holding
-        with self._gradients.scaled(self._scaler.scale):
-            lockstep.synchronize(self._stepper.parameters() if self._stepper else [])
-            options = {"with_gradients": True, "with_frozen": not exclude_frozen_parameters}
-            save(path, self.module, self.optimizer, extra, **options)
-        if is_holding:
-            self._gradients.hold()
-        with (team := Team.of(self.module)).agreeing():
+        write = functools.partial(
+            save, path, self.module, self.optimizer, with_frozen=not exclude_frozen_parameters
+        )
+        team = Team.of(self.module)
+        interrupted = signals.in_handler() or signals.interruptions() != self._interruptions
+        if interrupted and self._gradients.has_unheld:
+            logger.warning("A signal came in a micro-batch, so the last whole step is saved.")
+            state["micro_steps"] = self._batch_start
+            write(extra)
+        else:
+            is_holding = self._gradients.is_holding
+            with self._gradients.scaled(self._scaler.scale):
+                lockstep.synchronize(self._stepper.parameters() if self._stepper else [])
+                write(extra, with_gradients=True)
+            if is_holding:
+                self._gradients.hold()
+        with team.agreeing():
             if save_latest and team.rank == 0:
                 saving.note_latest(save_dir, tag)
         return True
 
+    @signals.postponing
     def load_checkpoint(
         self,
         load_dir: folder.Location,
@@ -245,6 +266,9 @@ class Engine(Getters, nn.Module):
         state = extra["engine"]
         if not load_module_only:
             vars(self).update({name: state[name] for name in _COUNTERS})
+            managed = self._config.managed_gradient_accumulation
+            partway = self.micro_steps % self._batches.accumulation if managed else 0
+            self._batch_start = self.micro_steps - partway
         if scheduler is not None:
             scheduler.load_state_dict(state["scheduler"])
         if optimizer is not None and self._stepper:
@@ -284,13 +308,12 @@ class Engine(Getters, nn.Module):
     def _scaled(self, loss: Tensor, share: Tensor) -> Tensor:
         self._loss, scale = loss.detach(), self._scaler.scale
         self._losses += 1
-        self._gradients.open(scale)
         return share if scale == 1 else share.float() * scale
 
     def _step_optimizer(self) -> None:
         assert self._stepper
         stepper, scale = self._stepper, self._scaler.scale
-        with self._gradients.scaled(scale):
+        with signals.Postponed(), self._gradients.scaled(scale):
             stepper.clip(stepper.parameters(), self._config.gradient_clipping, scale)
             self._step_applied = stepper.step()
 
@@ -316,6 +339,7 @@ class Engine(Getters, nn.Module):
         config = fill(self._config, sizes)
         self._batches, self._config = config.batches(self.world_size), config
         self._gradients.micro_batches = self._batches.accumulation
+        self._gradients.watch()
 
 
 def _halved(tensor: Tensor) -> Tensor:

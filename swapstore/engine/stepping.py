@@ -16,6 +16,7 @@ from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.masters import step_on_masters
 from swapstore.optim.state import MASTERS
 from swapstore.paging.gradients import scale_gradient
+from swapstore.store import signals
 
 _STEPPING = "_in_stepper"
 
@@ -82,7 +83,11 @@ class Stepper:
         optimizer = self.optimizer
         vars(optimizer).update({_STEPPING: True, "_gradient_factor": factor})
         try:
-            optimizer.step() if isinstance(optimizer, Adam) else step_on_masters(optimizer, factor)
+            with signals.Postponed():
+                if isinstance(optimizer, Adam):
+                    optimizer.step()
+                else:
+                    step_on_masters(optimizer, factor)
         finally:
             del vars(optimizer)[_STEPPING], vars(optimizer)["_gradient_factor"]
 

@@ -166,6 +166,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Has the running backward pass call it as it ends, unless it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def in_function_transform() -> bool:
     return bool(_C._are_functorch_transforms_active())
 

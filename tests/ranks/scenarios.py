@@ -2,6 +2,7 @@
 
 import copy
 import runpy
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,9 +15,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from configs import ADAMW
+from faults.preemption import run_recipe
 from oracle import assert_same, assert_went_to_disk
 from ranks.job import (
     CLOSE,
+    MAX_NORM,
     Net,
     assert_matches,
     config_for,
@@ -407,6 +410,38 @@ def a_run_moves_from_three_ranks_to_two(folder):
     else:
         engine.load_checkpoint(folder.parent.parent / "moving")
         assert_matches(train(engine, range(3, 6)).module, trained_plainly(range(6)), **CLOSE)
+
+
+@scenario
+def a_loops_own_backward_and_clip_see_the_sum(folder):
+    engine = start(folder, Net(), gradient_clipping=0)
+    for step in range(4):
+        engine(ids_of(step)).backward()
+        if step % 2:
+            assert swapstore.clip_grad_norm_(engine.parameters(), MAX_NORM) > MAX_NORM
+        engine.step()
+    assert_matches(engine.module, trained_plainly(range(4)), **CLOSE)
+
+
+@scenario
+def a_signal_to_one_rank_stops_all_at_one_step(folder):
+    def run(name, signal_at):
+        model = Net()
+        del model.gain
+        model.gain = 1.5  # FSDP takes no scalars
+        fully_shard(swapstore.offload(model, store))
+        steps = run_recipe(folder / name, model, lambda m, s: m(ids_of(s)), 3, signal_at)
+        return model, steps
+
+    with swapstore.Store(folder / "swap", "1MiB") as store:
+        assert run("cut", 1 if dist.get_rank() == 1 else None)[1] == [0, 1]
+        (resumed, steps), (whole, _) = run("cut", None), run("whole", None)
+        assert steps == [2]
+        assert_matches(resumed, whole)
+        signal.signal(signal.SIGTERM, lambda *_: swapstore.save_checkpoint(folder / "no", whole))
+        with pytest.raises(swapstore.SwapError, match="Set a flag"):
+            signal.raise_signal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def main(root, *names):
