@@ -1,6 +1,6 @@
 """Turns a config file or dictionary into plain nested dictionaries."""
 
-import codecs
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,12 +60,7 @@ def _parse(raw: bytes, name: str) -> Mapping[str, Any]:
 
 
 def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16")
-    elif b"\0" in raw[:2]:
-        text = raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
-    else:
-        text = raw.decode("utf-8-sig")
+    text = raw.decode(json.detect_encoding(raw))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
