@@ -1,7 +1,8 @@
 """Every use of FSDP2's private parts, so that a torch upgrade has one file to check.
 
 A model may be paged before `fully_shard` or after it. Either way each rank's shard becomes a block,
-while the weights that FSDP gathers for one layer are ordinary tensors.
+while the weights that FSDP gathers for one layer are ordinary tensors. The patches leave a
+parameter that is not paged to FSDP alone.
 """
 
 import contextlib
@@ -22,6 +23,8 @@ from swapstore.paging.gradients import page_gradients
 from swapstore.paging.shards import is_sharded, local_of, set_local
 from swapstore.paging.tensor import alias_like, is_paged
 from swapstore.store import Store
+
+_SHOWN = "_shown_whole"  # on a record, inside `showing_whole`
 
 
 @functools.cache
@@ -45,9 +48,17 @@ def hook_fsdp() -> None:
         place = record._module_info
         present, data = getattr(place.module, place.param_name), record._sharded_param_data
         local = local_of(present)
+        if not (is_paged(data) or is_paged(local)):
+            their_reset(record)
+            return
+        if _SHOWN in vars(record):
+            return
+        if not is_sharded(present):
+            record._setattr_on_modules(record.sharded_param)
+            raise _replaced(record)
         in_place = is_paged(data) and is_paged(local) and local._backing is data._backing
         # FSDP would not recognise the padding that is there, and copy the shard to add it.
-        if is_sharded(present) and not (in_place and present is record.sharded_param):
+        if not (in_place and present is record.sharded_param):
             with torch.no_grad():
                 their_reset(record)
         _adopt(record)
@@ -93,26 +104,37 @@ def showing_whole(parameter: Any, whole: Tensor) -> Iterator[Tensor]:
     """Meanwhile its modules have an ordinary parameter on `whole`, and it is replicated on that."""
     from torch.distributed.tensor import Replicate
 
+    if not vars(parameter).get("_record"):
+        raise ConfigError("Only the parameters of a paged model can be gathered. Use full_tensor.")
     local, spec, record = parameter._local_tensor, parameter._spec, vars(parameter)["_record"]()
     replicated = copy.copy(spec)
     replicated.placements = (Replicate(),) * len(spec.placements)
     replicated.shard_order = ()
     parameter._local_tensor, parameter._spec = whole, replicated
     record._setattr_on_modules(shown := nn.Parameter(whole, parameter.requires_grad))
+    vars(record)[_SHOWN] = True
     try:
         yield shown
+        place = record._module_info
+        modules = (place.module, *place.shared_modules)
+        for present in map(getattr, modules, (place.param_name, *place.shared_param_names)):
+            if present is not shown and present is not parameter:  # as `assign=True` leaves it
+                if getattr(present, "shape", None) != shown.shape:
+                    raise _replaced(record)
+                shown.data = present.data
     finally:
+        vars(record).pop(_SHOWN, None)
         parameter._local_tensor, parameter._spec = local, spec
         record._setattr_on_modules(parameter)
 
 
 def _outside_inference_mode(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
-    def outside(*args: Any, **kwargs: Any) -> None:
-        if not torch.is_inference_mode_enabled():
-            return function(*args, **kwargs)
+    def outside(record: Any, *args: Any, **kwargs: Any) -> None:
+        if not (is_paged(record._sharded_param_data) and torch.is_inference_mode_enabled()):
+            return function(record, *args, **kwargs)
         with torch.inference_mode(False), torch.no_grad():
-            return function(*args, **kwargs)
+            return function(record, *args, **kwargs)
 
     return outside
 
@@ -140,6 +162,15 @@ class _Link(ref):  # type: ignore[type-arg]
 
     def __reduce__(self) -> Any:
         return type(None), ()
+
+
+def _replaced(record: Any) -> ConfigError:
+    place = record._module_info
+    return ConfigError(
+        f"{type(place.module).__name__}.{place.param_name} is sharded, and FSDP would drop the "
+        "tensor that has replaced it. Replace it before the model is sharded, or copy values of "
+        "the same shape into it, inside zero.GatheredParameters."
+    )
 
 
 def _refuse_cpu_offload(record: Any) -> None:

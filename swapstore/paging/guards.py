@@ -1,7 +1,8 @@
 """Refusals for the parts of torch that read a tensor's memory without asking the tensor.
 
 Given a paged one, `torch.jit.save` would write zeros, `to_dlpack` would export a null pointer, and
-`DistributedDataParallel` would keep every gradient in RAM.
+`DistributedDataParallel` would keep every gradient in RAM. A model whose memory DeepSpeed has taken
+away is refused here too.
 """
 
 import functools
@@ -79,3 +80,14 @@ def _tensors_of(script: Any) -> Iterator[Tensor]:
         for node in graph.findAllNodes("prim::Constant"):
             if node.hasAttribute("value") and node.kindOf("value") == "t":
                 yield node.t("value")
+
+
+def refuse_partitioned(model: torch.nn.Module) -> None:
+    """DeepSpeed's ZeRO-3 leaves each parameter empty, and keeps its values elsewhere."""
+    for name, parameter in model.named_parameters():
+        if hasattr(parameter, "ds_shape") and parameter.shape != parameter.ds_shape:
+            raise ConfigError(
+                f"{name} is empty, because DeepSpeed partitioned it as the model was made. Remove "
+                "any HfDeepSpeedConfig, and use swapstore's zero.Init and hf.TrainingArguments in "
+                "place of DeepSpeed's and transformers'."
+            )

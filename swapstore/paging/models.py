@@ -17,7 +17,7 @@ from swapstore.paging.device import Device, resolve, tier_for
 from swapstore.paging.exporting import hook_libraries
 from swapstore.paging.fsdp import has_shards, hook_fsdp, page_shards
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
-from swapstore.paging.guards import NO_DDP, guard_torch
+from swapstore.paging.guards import NO_DDP, guard_torch, refuse_partitioned
 from swapstore.paging.layouts import byte_range, view_on
 from swapstore.paging.optimizer_state import hook_optimizers
 from swapstore.paging.shards import local_of
@@ -53,6 +53,7 @@ def offload(
     target = _open_tier(store, device, device_memory, accelerator_of(model))
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ConfigError(NO_DDP)
+    refuse_partitioned(model)
     count = page_shards(model, store) + page_parameters(model.named_parameters(), store)
     if target:
         _move(model, target)
