@@ -14,9 +14,8 @@ from torch.utils.data import DataLoader
 from swapstore.checkpoint import folder, names
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
-from swapstore.checkpoint.targets import Mismatch
 from swapstore.checkpoint.team import Team
-from swapstore.engine import checkpointing, launching, lockstep, saving, stores
+from swapstore.engine import checkpointing, extras, launching, lockstep, saving, schedules, stores
 from swapstore.engine.accumulation import Accumulator
 from swapstore.engine.config import Config, fill
 from swapstore.engine.getters import Getters
@@ -87,7 +86,7 @@ class Engine(Getters, nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
-            args, kwargs = tree_map_only(Tensor, _halved, (args, kwargs))
+            args = tree_map_only(Tensor, _halved, args)  # DeepSpeed leaves keyword arguments alone
         self._gradients.watch()
         with self._progress.timing("forward"), contextlib.ExitStack() as stack:
             if self._config.activation_checkpointing.cpu_checkpointing:
@@ -261,7 +260,7 @@ class Engine(Getters, nn.Module):
             optimizer,
             missing="none" if load_module_strict else "any",
             with_randomness=optimizer is not None,
-            check_extra=functools.partial(_check_extra, scheduler),
+            check_extra=functools.partial(extras.check_engines, scheduler),
         )
         state = extra["engine"]
         if not load_module_only:
@@ -323,7 +322,7 @@ class Engine(Getters, nn.Module):
         if not self._step_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
-            self.lr_scheduler.step(**lr_kwargs)
+            schedules.advance(self.lr_scheduler, lr_kwargs, self._batches.total)
         self.global_steps += 1
         total, _, accumulation = self._batches
         managed = self._config.managed_gradient_accumulation
@@ -344,10 +343,3 @@ class Engine(Getters, nn.Module):
 
 def _halved(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float16) if tensor.is_floating_point() else tensor
-
-
-def _check_extra(scheduler: Any, extra: Any) -> None:
-    if not (isinstance(extra, dict) and extra.keys() == {"engine", "client_state"}):
-        raise Mismatch("no engine saved it. Load it with swapstore.load_checkpoint")
-    if scheduler is not None and extra["engine"]["scheduler_kind"] != type(scheduler).__name__:
-        raise Mismatch("it was saved with another scheduler. Pass load_lr_scheduler_states=False")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from swapstore.engine.config import Batches, Config
+from swapstore.engine.config import Batches, Config, as_dictionary
 
 
 class Getters:
@@ -11,7 +11,7 @@ class Getters:
 
     @property
     def config(self) -> dict[str, Any]:
-        return self._config.model_dump(exclude={"auto"}, exclude_none=True)
+        return as_dictionary(self._config)
 
     def train_batch_size(self) -> int:
         return self._batches.total

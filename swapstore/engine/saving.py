@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from swapstore.checkpoint import folder, names, pickles
 from swapstore.checkpoint.gathering import gathered
 from swapstore.checkpoint.team import Team
+from swapstore.engine import launching
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import logger
 from swapstore.paging import tensorfile
@@ -28,6 +29,16 @@ def folder_for(directory: folder.Location, tag: object, as_latest: bool = False)
     ):
         raise ConfigError(f"The tag {name!r:.80} cannot name a folder in {os.fspath(directory)!r}.")
     return folder.resolve(directory) / name
+
+
+def require_one_node(setting: str) -> None:
+    """For a setting that asks for a checkpoint on each node. All ranks have to call it."""
+    if launching.spans_nodes():
+        raise ConfigError(
+            f"{setting} is not supported on several nodes: the ranks write one checkpoint "
+            "together, and any of them may need any of its files. Turn it off, and save to a "
+            "folder that all nodes share."
+        )
 
 
 def note_latest(directory: folder.Location, tag: object) -> None:

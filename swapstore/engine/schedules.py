@@ -3,6 +3,7 @@
 The engine advances a schedule after each update, so the first update uses the starting value.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Collection, Mapping
@@ -220,6 +221,34 @@ def from_config(
         return Schedule(optimizer, _curve(name, params, auto))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"The config's scheduler {name} cannot be made: {error}.") from error
+
+
+def advance(scheduler: Any, arguments: Mapping[str, Any], batch_size: int) -> None:
+    """As in DeepSpeed, a `step` that needs an argument and is given none gets the batch size."""
+    if arguments or not _needs_argument(scheduler.step):
+        scheduler.step(**arguments)
+        return
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        _warn_of_plateau()
+    scheduler.step(batch_size)
+
+
+def _needs_argument(step: Any) -> bool:
+    """Trying the call would mistake a TypeError from inside it for the answer."""
+    try:
+        inspect.signature(step).bind()
+    except TypeError:
+        return True
+    return False
+
+
+@functools.cache
+def _warn_of_plateau() -> None:
+    logger.warning(
+        "ReduceLROnPlateau gets the batch size for its metric, as in DeepSpeed, so the rate will "
+        "keep falling. Call engine.step(lr_kwargs={'metrics': value}), or step it yourself and "
+        "keep it from initialize."
+    )
 
 
 def _curve(name: str, params: Mapping[str, Any], auto: Collection[str]) -> _Curve:

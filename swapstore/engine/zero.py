@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from swapstore.engine.config import Source, load_config
 from swapstore.engine.launching import global_rank
+from swapstore.engine.precision import building_in_precision
 from swapstore.engine.stores import store_for
 from swapstore.errors import ConfigError
 from swapstore.log import logger
@@ -27,7 +28,8 @@ class Init(contextlib.ExitStack):
     """A context in which parameters go to the config's store as they are made.
 
     Only rank 0 keeps their values, which `initialize` then shares out. Given a `module`, it pages
-    that at once. `dtype` is torch's default dtype inside it.
+    that at once. New parameters have the config's precision, unless there is a `dtype`, which is
+    torch's default dtype inside it.
     """
 
     def __init__(
@@ -55,6 +57,8 @@ class Init(contextlib.ExitStack):
             offload(module, store_for(self._config))
 
     def __enter__(self) -> "Init":
+        if self._config and self._config.precision != "fp32" and not self._dtype:
+            self.enter_context(building_in_precision(self._config))
         if self._config:
             hollow = Hollow() if global_rank() else None
             self.enter_context(building_with(store_for(self._config), hollow=hollow))

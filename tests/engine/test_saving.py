@@ -1,3 +1,4 @@
+import copy
 import zipfile
 
 import pytest
@@ -9,6 +10,7 @@ from oracle import batch
 from runs import Net, assert_same_state, flattened
 
 import swapstore
+from swapstore.checkpoint.saving import save
 
 SETTINGS = {
     "gradient_accumulation_steps": 2,
@@ -104,6 +106,54 @@ def test_what_is_not_this_engines_is_refused_before_anything_changes(tmp_path):
         with pytest.raises(swapstore.ConfigError, match=words):
             engine.load_checkpoint(tmp_path, tag)
     assert_same_state(state_of(engine), before)
+
+
+def damaged_copies(value):
+    """With each item, at any depth, replaced or removed."""
+    for key in value if isinstance(value, dict) else range(len(value)):
+        inner = damaged_copies(value[key]) if isinstance(value[key], dict | list) else ()
+        for replacement in (None, "text", [0.5] * 3, float("nan"), *inner):
+            changed = copy.copy(value)
+            changed[key] = replacement
+            yield changed
+        changed = copy.copy(value)
+        del changed[key]
+        yield changed
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        SETTINGS["scheduler"],
+        pytest.param({"type": "StepLR", "params": {"step_size": 1}}, marks=pytest.mark.repeat),
+    ],
+)
+def test_a_damaged_extra_is_refused_before_anything_changes(tmp_path, scheduler):
+    def trained(steps):
+        settings = SETTINGS | CASES["fp16"] | {"scheduler": scheduler}
+        config = nvme_config(tmp_path, **settings | {"gradient_accumulation_steps": 1})
+        engine = swapstore.initialize(model=torch.nn.Linear(2, 2), config=config)[0]
+        for _ in range(steps):
+            engine.backward(engine(torch.ones(2, dtype=torch.float16)).sum())
+            engine.step()
+        return engine
+
+    source, engine = trained(2), trained(1)
+    source.save_checkpoint(tmp_path, "run")
+    extra = swapstore.load_checkpoint(tmp_path / "run", source.module)
+    for damaged in damaged_copies(extra):
+        save(tmp_path / "run", source.module, source.optimizer, damaged)
+        before = copy.deepcopy([state_of(engine), engine.lr_scheduler.state_dict()])
+        try:
+            engine.load_checkpoint(tmp_path)
+        except (swapstore.ConfigError, swapstore.CorruptionError):
+            assert_same_state(state_of(engine), before[0])
+            assert engine.lr_scheduler.state_dict() == before[1]
+        else:  # torch's schedulers take any number, and keep their own for a key that is missing
+            assert scheduler["type"] == "StepLR"
+            assert damaged["engine"]["scheduler"] != extra["engine"]["scheduler"]
+            engine.lr_scheduler.step()
+            engine = trained(1)
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])

@@ -262,6 +262,120 @@ def test_a_script_with_flags_data_and_a_model_built_in_the_store(tmp_path):
         _ = engine.missing
 
 
+class Tables(nn.Module):
+    _keep_in_fp32_modules_strict = ("router",)
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(mlp(), nn.BatchNorm1d(128))
+        self.router = nn.Linear(4, 4)
+        self.gain = nn.Parameter(torch.tensor(1.5))
+        self.edited = nn.Parameter(values := torch.rand(4))
+        values.fill_(3)
+        self.register_buffer("offsets", torch.zeros(128))
+        self.register_buffer("exact", torch.ones(2, dtype=torch.float32))
+        self.register_buffer("frequencies", 1e4 ** -(torch.arange(0, 64, 2) / 64))
+
+    def forward(self, x):
+        return self.body(x + self.offsets) * self.gain
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_zero_init_builds_in_the_configs_precision(tmp_path, name, dtype):
+    config, plain = nvme_config(tmp_path, **{name: {"enabled": True}}), Tables()
+    with swapstore.zero.Init(config=config):
+        model = Tables()
+    tensors = model.state_dict(keep_vars=True)
+    wide = {"router.weight", "router.bias", "exact", "frequencies"}
+    assert {key for key, t in tensors.items() if t.dtype == torch.float32} == wide | {"edited"}
+    assert model(batch(0, dtype=dtype)).dtype == dtype and torch.ones(1).dtype == torch.float32
+    assert_same(model.frequencies, plain.frequencies)
+    model.router.load_state_dict(plain.router.state_dict())
+    engine = swapstore.initialize(model=model, config=config)[0]
+    assert engine.store.stats().stored_bytes < 0.6 * sum(p.nbytes for p in plain.parameters())
+    assert_same(model.router.weight, plain.router.weight)
+    assert_same(model.edited, torch.full([4], 3, dtype=dtype))
+    assert all(map(is_paged, model.parameters()))
+
+    torch.manual_seed(0)
+    with swapstore.zero.Init(config=config):
+        layer = nn.Linear(64, 64)
+    torch.manual_seed(0)
+    assert_same_weights(layer, nn.Linear(64, 64, dtype=dtype))
+    with swapstore.zero.Init(config=config, dtype=torch.float32):
+        assert nn.Linear(4, 4).weight.dtype == torch.float32
+
+
+def test_auto_cast_halves_only_positional_arguments(tmp_path):
+    class Echo(nn.Linear):
+        def forward(self, inputs, target):
+            return inputs["x"].dtype, inputs["ids"].dtype, target.dtype
+
+    engine = start(tmp_path, Echo(2, 2), fp16={"enabled": True, "auto_cast": True})
+    dtypes = engine({"x": torch.ones(1), "ids": torch.arange(2)}, target=torch.ones(1))
+    assert dtypes == (torch.float16, torch.int64, torch.float32)
+
+
+def test_a_scheduler_that_needs_an_argument_gets_the_batch_size(tmp_path):
+    class BySamples:
+        samples = 0
+
+        def step(self, increment):
+            self.samples += increment
+
+    class Faulty:
+        def step(self, epoch=None):
+            if epoch is None:
+                raise TypeError("its own fault")
+
+    config = nvme_config(tmp_path, train_batch_size=6, gradient_accumulation_steps=2)
+    engine = swapstore.initialize(model=mlp(depth=1), lr_scheduler=BySamples(), config=config)[0]
+    train(engine, range(5))
+    engine.step({"increment": 100})
+    assert engine.lr_scheduler.samples == 112
+    engine.lr_scheduler = Faulty()
+    with pytest.raises(TypeError, match="its own fault"):
+        train(engine, range(2))
+
+
+def test_the_engines_config_keeps_what_the_user_wrote(tmp_path):
+    config = nvme_config(tmp_path, project={"tags": ["a"]}, zero_allow_untested_optimizer=True)
+    config["optimizer"] = {"type": "AdamW", "params": {"lr": "auto"}}
+    engines = []
+    for size in (1, 2):
+        config["zero_optimization"]["sub_group_size"] = size
+        loaded = swapstore.load_config(config)
+        engines.append(swapstore.initialize(model=mlp(depth=1), config=loaded)[0])
+    assert [e.config["zero_optimization"]["sub_group_size"] for e in engines] == [1, 2]
+    engines[0].config["project"]["tags"].clear()
+    engines[0].set_train_batch_size(4)
+    shown = engines[0].config
+    assert shown["project"] == {"tags": ["a"]} and shown["zero_allow_untested_optimizer"]
+    assert shown["optimizer"] == config["optimizer"]
+    assert (shown["train_batch_size"], shown["fp16"]["enabled"]) == (4, False)
+
+
+def test_empty_parameter_groups_are_kept(tmp_path):
+    model, plain = mlp(depth=2), mlp(depth=2)
+    groups = [{"params": []}, {"params": model.parameters()}]
+    config = nvme_config(tmp_path)
+    engine = swapstore.initialize(model=model, model_parameters=groups, config=config)[0]
+    train(engine, range(2))
+    train_plain(plain, optim.AdamW(plain.parameters(), **ADAMW), range(2))
+    assert len(engine.get_lr()) == 2
+    assert_same_weights(model, plain, **ROUNDING)
+
+
+def test_a_model_that_deepspeed_has_partitioned_is_refused(tmp_path, open_store):
+    model = mlp(depth=1)
+    model[0].weight.ds_shape, model[0].weight.data = model[0].weight.shape, torch.empty(0)
+    with pytest.raises(swapstore.ConfigError, match=r"0\.weight is empty.*HfDeepSpeedConfig"):
+        start(tmp_path, model, bf16={"enabled": True})
+    with pytest.raises(swapstore.ConfigError, match="HfDeepSpeedConfig"):
+        swapstore.offload(model, open_store())
+    assert model[0].bias.dtype == torch.float32 and not is_paged(model[0].bias)
+
+
 def test_init_distributed_needs_no_launcher():
     swapstore.init_distributed("nccl")
     try:

@@ -18,7 +18,7 @@ _STAGE3 = """prefetch_bucket_size param_persistence_threshold model_persistence_
 
 # By section. They tune how DeepSpeed moves or checks things, and change no result.
 NOT_NEEDED = {
-    "": """checkpoint communication_data_type compile disable_allgather disable_python_gc
+    "": """communication_data_type compile disable_allgather disable_python_gc
         dump_state fp32_allreduce gradient_predivide_factor graph_harvesting log_level
         memory_breakdown nebula prescale_gradients seq_parallel_communication_data_type
         sparse_gradients timers use_data_before_expert_parallelism vocabulary_size
@@ -40,6 +40,7 @@ NOT_NEEDED = {
         initial_scale_power loss_scale loss_scale_window min_loss_scale""",
     "activation_checkpointing.": """contiguous_memory_optimization number_checkpoints
         partition_activations profile synchronize_checkpoint_boundary""",
+    "checkpoint.": "checkpoint_serialization load_universal parallel_write tag_validation writer",
     "aio.": "intra_op_parallelism overlap_events single_submit thread_count use_gds",
 }
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from swapstore.engine.config.keys import Sorted, sort_keys, suggestion_for
 from swapstore.engine.config.reading import read_config
-from swapstore.engine.config.sections import Config
+from swapstore.engine.config.sections import AsWritten, Config
 from swapstore.engine.launching import world_size
 from swapstore.errors import ConfigError
 from swapstore.log import announce, logger
@@ -32,7 +32,7 @@ def load_for(source: Source, ranks: int) -> Config:
         return source
     keys, config = _read(source)
     config.batches(ranks)
-    known = _in_use.setdefault(repr((keys, config)), config)
+    known = _in_use.setdefault(repr((keys, config, config._written)), config)
     for text, matters in _remarks(keys, config) if known is config else ():
         logger.warning(text) if matters else announce(f"swapstore: {text}")
     return known
@@ -52,17 +52,32 @@ def fill(config: Config, values: Mapping[str, Any]) -> Config:
         for parent in parents:
             section = section.setdefault(parent, {})
         section[key] = value
-    return _validate(settings | {"auto": [key for key in config.auto if key not in values]})
+    filled = _validate(settings | {"auto": [key for key in config.auto if key not in values]})
+    filled._written = config._written
+    return filled
+
+
+def as_dictionary(config: Config) -> dict[str, Any]:
+    """The values in force, and every other key that the user wrote."""
+    in_force = config.model_dump(exclude={"auto"}, exclude_none=True)
+    return _merged(read_config(config._written.settings), in_force)  # which copies
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    nested = (k for k in over if isinstance(over[k], dict) and isinstance(under.get(k), dict))
+    return under | over | {key: _merged(under[key], over[key]) for key in nested}
 
 
 def _read(source: Source) -> tuple[Sorted, Config]:
-    keys = sort_keys(read_config(source))
+    keys = sort_keys(written := read_config(source))
     if keys.refused:
         raise ConfigError(
             f"The config asks for {', '.join(keys.refused)}, which swapstore does not support. "
             "Ignoring that would change the results, so remove it or turn it off."
         )
-    return keys, _validate(keys.settings | {"auto": sorted(keys.auto)}, _unknown(keys))
+    config = _validate(keys.settings | {"auto": sorted(keys.auto)}, _unknown(keys))
+    config._written = AsWritten(written)
+    return keys, config
 
 
 def _validate(settings: dict[str, Any], unknown: str = "") -> Config:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -10,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
@@ -107,6 +109,10 @@ class ActivationCheckpointing(Section):
     cpu_checkpointing: bool = False
 
 
+class Checkpoint(Section):
+    use_node_local_storage: bool = False
+
+
 class Aio(Section):
     block_size: Size | None = None
     queue_depth: PositiveInt | None = None
@@ -125,6 +131,13 @@ class Batches(NamedTuple):
     accumulation: int
 
 
+@dataclass(frozen=True)
+class AsWritten:
+    """A config's keys and values as they were given. Configs that mean the same are still equal."""
+
+    settings: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
 class Config(Section):
     train_batch_size: PositiveInt | None = None
     train_micro_batch_size_per_gpu: PositiveInt | None = None
@@ -141,11 +154,13 @@ class Config(Section):
     scheduler: Scheduler | None = None
     zero_optimization: Zero = Zero()
     activation_checkpointing: ActivationCheckpointing = ActivationCheckpointing()
+    checkpoint: Checkpoint = Checkpoint()
     aio: Aio = Aio()
     swapstore: Swapstore = Swapstore()
 
     # The dotted keys that were "auto". They have their defaults until they are filled.
     auto: tuple[str, ...] = ()
+    _written: AsWritten = PrivateAttr(AsWritten())
 
     @model_validator(mode="after")
     def _check(self) -> Self:
