@@ -1,17 +1,21 @@
 """`TrainingArguments` whose `deepspeed=` goes to swapstore, and fills the config's "auto"."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 
+from swapstore.engine import launching
 from swapstore.engine.config import Config, fill, load_config
 from swapstore.engine.stores import store_for
 from swapstore.errors import ConfigError
 from swapstore.store import Store
+from swapstore.store.launchers import local_ranks
 
 CLAIMED = "_has_swapstore_trainer"
 _LOADED = "_swapstore_config"  # kept, so that what it has to report is logged once
@@ -27,11 +31,12 @@ class ArgumentsMixin:
         if source and not torch.accelerator.is_available():
             self.use_cpu = True  # or else accelerate would not see the other ranks
         try:
-            super().__post_init__()  # type: ignore[misc]
+            with _as_under_torchrun() if source else contextlib.nullcontext():
+                super().__post_init__()  # type: ignore[misc]
         finally:
             self.deepspeed = source
         if source:
-            config_of(self)
+            filled_from(self, config_of(self))
 
     @property
     def store(self) -> Store:
@@ -58,9 +63,14 @@ class TrainingArguments(ArgumentsMixin, transformers.TrainingArguments):
     """transformers' own, except that `deepspeed=` needs no DeepSpeed."""
 
 
-def config_of(args: Any, total_steps: int | None = None) -> Config:
-    """With "auto" filled from the arguments. Any other value has to agree with them."""
+def config_of(args: Any) -> Config:
+    """As it is given, with "auto" unfilled."""
     config = vars(args)[_LOADED] = load_config(args.deepspeed or {})
+    return config
+
+
+def filled_from(args: Any, config: Config, total_steps: int | None = None) -> Config:
+    """With "auto" filled from the arguments as they are now. Other values have to agree."""
     micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
     required = {
         "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", micro),
@@ -105,6 +115,18 @@ def config_of(args: Any, total_steps: int | None = None) -> Config:
             'Set those keys to "auto".'
         )
     return fill(config, values)
+
+
+@contextlib.contextmanager
+def _as_under_torchrun() -> Iterator[None]:
+    """accelerate knows few launchers. It would miss the other ranks, or leave a LOCAL_WORLD_SIZE
+    of 1 behind, by which each rank would take the pool of a whole node."""
+    launching.export_place()
+    with contextlib.ExitStack() as stack:
+        if "LOCAL_WORLD_SIZE" not in os.environ and local_ranks() > 1:
+            os.environ["LOCAL_WORLD_SIZE"] = str(local_ranks())
+            stack.callback(os.environ.pop, "LOCAL_WORLD_SIZE")
+        yield
 
 
 def _look_up(settings: Any, dotted: str) -> Any:

@@ -3,12 +3,22 @@
 from typing import Any
 
 import transformers
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.utils.hub import cached_file
 
 from swapstore.errors import ConfigError
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _CODE_OPTIONS = ("code_revision", "trust_remote_code")
+
+
+def refuse_deepspeeds_loader() -> None:
+    if is_deepspeed_zero3_enabled():
+        raise ConfigError(
+            "An HfDeepSpeedConfig, or transformers' own TrainingArguments with `deepspeed=`, would "
+            "have DeepSpeed partition the weights as they load. Remove the first, and replace "
+            "the second with swapstore.hf.TrainingArguments."
+        )
 
 
 def read_config(name: str, options: dict[str, Any]) -> Any:

@@ -56,6 +56,7 @@ def from_pretrained(
             f"model_class={model_class!r} is not a transformers class, "
             "such as transformers.AutoModelForCausalLM."
         )
+    checkpoint.refuse_deepspeeds_loader()
     name = os.fspath(name)
     # Nothing is mapped anyway, and transformers would take this as leave to read whole files.
     options.pop("disable_mmap", None)

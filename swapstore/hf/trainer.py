@@ -1,6 +1,7 @@
 """A `Trainer` that trains a paged model, as the config in `TrainingArguments.deepspeed` says."""
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,14 +16,15 @@ from swapstore.checkpoint.gathering import exportable, gathered
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
 from swapstore.checkpoint.team import Team
-from swapstore.engine import checkpointing, optimizers, placing, saving
+from swapstore.engine import checkpointing, extras, launching, optimizers, placing, saving
 from swapstore.engine.config import Config
+from swapstore.engine.precision import DTYPES
 from swapstore.engine.progress import Progress
 from swapstore.engine.scaling import LossScaler
 from swapstore.engine.startup import check_accumulation, scheduler_from
 from swapstore.errors import ConfigError
 from swapstore.hf.accelerator import PagedAccelerator, SteppedOptimizer
-from swapstore.hf.arguments import CLAIMED, config_of
+from swapstore.hf.arguments import CLAIMED, config_of, filled_from
 from swapstore.paging import offload_activations, store_of
 from swapstore.store import Store
 
@@ -41,6 +43,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """
 
     store: Store | None = None  # where the model's training state lives
+    _config: Config  # with "auto" unfilled
     _settings: Config | None = None
     _whole_weights: dict[str, Tensor] | None = None  # of a sharded model, while it is saved
 
@@ -57,12 +60,37 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             )
         if args.n_gpu > 1:
             args._n_gpu = 1  # as with DeepSpeed: several GPUs take torchrun, not DataParallel
-        self._settings = config_of(args)
+        if (ranks := launching.world_size()) != args.world_size:
+            raise ConfigError(
+                f"There are {ranks} ranks, and these TrainingArguments see {args.world_size}, so "
+                "the data would not be shared out. Use swapstore.hf.TrainingArguments with a "
+                "`deepspeed=` config. For separate runs, set WORLD_SIZE=1."
+            )
+        self._config = config_of(args)
+        settings = self._follow_arguments()
         setattr(args, CLAIMED, True)
-        check_accumulation(self._settings)
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = PagedAccelerator
-        self.accelerator.loss_scaler = LossScaler(self._settings.fp16)
+        self.accelerator.loss_scaler = LossScaler(settings.fp16)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self._settings:
+            self._follow_arguments()
+        return super().train(*args, **kwargs)
+
+    def _follow_arguments(self) -> Config:
+        """Fills the config again, since scripts change `args` after the Trainer is made."""
+        settings = filled_from(self.args, self._config)
+        if self._settings and settings.precision != self._settings.precision:
+            raise ConfigError(
+                f"The arguments now ask for {settings.precision}, but the Trainer has the model in "
+                f"{self._settings.precision}. Set fp16 and bf16 before you make the Trainer."
+            )
+        check_accumulation(settings)
+        if self.args.save_on_each_node:
+            saving.require_one_node("save_on_each_node")
+        self._settings = settings
+        return settings
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         built: dict[str, Any] = super()._build_accelerator_args(**kwargs)
@@ -87,7 +115,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         """The config's, on the Trainer's parameter groups, unless the user chose another."""
-        section = self._settings.optimizer if self._settings else None
+        section = filled_from(self.args, self._config).optimizer if self._settings else None
         chosen = self.optimizer_cls_and_kwargs or not self.args.optim.startswith("adamw_torch")
         if section and self.optimizer is None and not chosen:
             decaying = set(self.get_decay_parameter_names(self.model))
@@ -103,10 +131,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self._settings and self._settings.scheduler and self.lr_scheduler is None:
-            settings = config_of(self.args, num_training_steps)
+            settings = filled_from(self.args, self._config, num_training_steps)
             self.lr_scheduler: Any = scheduler_from(settings, optimizer or self.optimizer)
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """With whole parameters among shards, the Trainer would clip by itself: before the whole
+        gradients are averaged, and with the loss scale still on."""
+        return self._settings is None and super()._has_mixed_mesh_grads(model)
 
     def compute_loss_context_manager(self) -> contextlib.ExitStack:
         stack: contextlib.ExitStack = super().compute_loss_context_manager()
@@ -120,7 +153,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         data = super()._prepare_input(data)
         precision = self._settings.precision if self._settings else "fp32"
         narrows = precision != "fp32" and isinstance(data, Tensor) and data.is_floating_point()
-        return data.to(placing.DTYPES[precision]) if narrows else data
+        return data.to(DTYPES[precision]) if narrows else data
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if self._settings and self.accelerator.stepper:
@@ -168,10 +201,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with folder.opened(path) as (manifest, _):
             optimizer = self._bare_optimizer if manifest.optimizer else None
         # The Trainer restores the random generators itself, once it has skipped the batches.
-        extra = load(path, self.model, optimizer, "frozen", with_randomness=False)
-        if optimizer is not None:
-            self.lr_scheduler.load_state_dict(extra["scheduler"])
-            self.accelerator.stepper.restore_scale(extra["loss_scaler"])
+        restore = functools.partial(load, path, self.model, missing="frozen", with_randomness=False)
+        if optimizer is None:
+            restore(None)
+            return
+        check = functools.partial(extras.check_trainers, self.lr_scheduler)
+        extra = restore(optimizer, check_extra=check)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self.accelerator.stepper.restore_scale(extra["loss_scaler"])
 
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint

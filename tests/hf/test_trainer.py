@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import json
 import sys
 
@@ -109,6 +110,44 @@ def test_the_configs_scheduler_is_filled_from_the_arguments(tmp_path):
     trainer.train()
     rates = [log["learning_rate"] for log in trainer.state.log_history if "loss" in log]
     assert rates == pytest.approx([0, 0, 1e-3, 1e-3, 2e-3 / 3])
+
+
+def test_auto_follows_arguments_that_change_after_the_trainer_is_made(tmp_path):
+    params = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
+    config = auto_config(tmp_path, optimizer={"type": "AdamW", "params": params})
+    changes = {"learning_rate": 5e-3, "adam_beta1": 0.5, "weight_decay": 0.3, "max_steps": 3}
+    plain = trainer_for(tmp_path, library=transformers, **changes)
+    plain.train()
+    paged = trainer_for(tmp_path, config=config)
+    vars(paged.args).update(changes)
+    paged.train()
+    assert_same_weights(paged.model, plain.model, rtol=1e-4, atol=1e-4)
+    paged.args.bf16 = True
+    with pytest.raises(swapstore.ConfigError, match="now ask for bf16"):
+        paged.train()
+
+
+def test_a_resume_with_another_scheduler_changes_nothing(tmp_path):
+    trainer_for(tmp_path, save_strategy="steps", save_steps=2, max_steps=2).train()
+    trainer = trainer_for(tmp_path, config=auto_config(tmp_path, scheduler=SCHEDULER))
+    with pytest.raises(swapstore.ConfigError, match=r"scheduler.*Nothing was loaded"):
+        trainer.train(resume_from_checkpoint=True)
+    assert_same_weights(trainer.model, model_of())
+
+
+def test_a_leftover_hf_deepspeed_config_is_named(tmp_path, open_store):
+    class Leftover:
+        def is_zero3(self):
+            return True
+
+    model_of().save_pretrained(tmp_path)
+    deepspeed = importlib.import_module("transformers.integrations.deepspeed")
+    deepspeed.set_hf_deepspeed_config(_kept := Leftover())
+    try:
+        with pytest.raises(swapstore.ConfigError, match="HfDeepSpeedConfig"):
+            hf.from_pretrained(tmp_path, open_store())
+    finally:
+        deepspeed.unset_hf_deepspeed_config()
 
 
 def test_a_plain_trainers_checkpoint_resumes_and_deepspeeds_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Run under torchrun. Each scenario compares the ranks with one plain process, or raises."""
 
 import copy
+import os
 import runpy
 import signal
 import sys
@@ -169,6 +170,21 @@ def zero_init_writes_one_copy_and_weights_can_be_gathered(folder):
     assert_matches(model, safetensors.torch.load_file(folder / "model.safetensors"))
 
 
+@scenario
+def zero_init_in_sixteen_bits(folder):
+    kept = {"keep_in_fp32_modules": ["gate"]}
+    config = config_for(folder, bf16={"enabled": True}, data_types=kept)
+    with swapstore.zero.Init(config=config):
+        model = Net()
+    before = None if dist.get_rank() else weights_of(model)
+    swapstore.initialize(model=model, config=config)
+    after = weights_of(model)
+    for name, weight in after.items():
+        assert weight.dtype == (torch.float32 if "gate" in name else torch.bfloat16), name
+    if before:
+        assert_matches(after, before)
+
+
 def shardable(seed=0):
     model = Net(seed)
     model.turned.data, model.gain.data = model.turned.contiguous(), model.gain.data[None]
@@ -211,6 +227,22 @@ def people_who_call_fully_shard_themselves(folder):
             swapstore.save_checkpoint(folder / str(number), model, optimizer, compress=True)
             swapstore.load_checkpoint(folder / str(number), whole := shardable(1))
             assert_matches(model, whole)
+
+
+@scenario
+def weights_that_replace_shards_are_never_dropped(folder):
+    with swapstore.Store(folder, "384KiB") as store:
+        paged, unpaged = sharded(swapstore.offload(shardable(), store)), sharded(shardable())
+        other = shardable(1).blocks[0].state_dict()
+        with pytest.raises(AttributeError, match="_local_tensor"):  # as FSDP does by itself
+            unpaged.blocks[0].load_state_dict(other, assign=True)
+        with pytest.raises(swapstore.ConfigError, match="would drop"):
+            paged.blocks[0].up.load_state_dict({"bias": other["up.bias"]}, False, assign=True)
+        assert_matches(paged, shardable())
+        with swapstore.zero.GatheredParameters(paged.blocks[0].parameters(), modifier_rank=0):
+            paged.blocks[0].load_state_dict(other, assign=True)
+        assert_matches(paged.blocks[0], other)
+        assert all(is_paged(local_of(p)) for p in paged.parameters())
 
 
 @scenario
@@ -363,12 +395,68 @@ def lora_on_a_pretrained_model_reads_only_each_ranks_rows(folder):
     assert_matches(peft.PeftModel.from_pretrained(base, folder / "adapter"), plain, **CLOSE)
 
 
+class InOrder(hf.Trainer):
+    def _get_train_sampler(self, dataset=None):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+class ForTrainer(Net):
+    def forward(self, ids):
+        return {"loss": super().forward(ids)}
+
+
+@scenario
+def the_trainer_clips_whole_parameters_with_the_shards(folder):
+    data = [{"ids": ids} for step in range(2) for ids in ids_of(step, True)]
+    optimizer = torch.optim.SGD((plain := Net()).parameters(), 1.0)
+    norms = []
+    for step in range(2):
+        plain(ids_of(step, True)).backward()
+        norms.append(nn.utils.clip_grad_norm_(plain.parameters(), 0.2).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    for fp16, tolerance in ((False, 1e-4), (True, 5e-3)):
+        config = {"gradient_accumulation_steps": 1, "fp16": {"initial_scale_power": 10}}
+        args = hf.TrainingArguments(
+            folder,
+            deepspeed=config_for(folder, optimizer={"type": "SGD"}, **config),
+            per_device_train_batch_size=len(ids_of(0)),
+            num_train_epochs=1,
+            max_grad_norm=0.2,
+            lr_scheduler_type="constant",
+            learning_rate=1.0,
+            fp16=fp16,
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        (run := InOrder(ForTrainer(), args, train_dataset=data)).train()
+        logged = [log["grad_norm"] for log in run.state.log_history[:2]]
+        assert logged == pytest.approx(norms, rel=tolerance)
+        assert_matches(run.model, plain, rtol=tolerance, atol=tolerance)
+        assert_same_on_all_ranks(run.model.gain.item())
+
+
+@scenario
+def checkpoints_on_each_node_are_refused_across_nodes(folder):
+    config = config_for(folder, gradient_accumulation_steps=1, optimizer=None)
+    args = hf.TrainingArguments(folder, deepspeed=config, max_grad_norm=0.2, save_on_each_node=True)
+    makers = {
+        "save_on_each_node": lambda: hf.Trainer(ForTrainer(), args).model,
+        "use_node_local_storage": lambda: start(
+            folder, Net(), checkpoint={"use_node_local_storage": True}
+        ),
+    }
+    for setting, make in makers.items():
+        if os.environ["GROUP_WORLD_SIZE"] == "1":
+            assert is_sharded(make().head.weight)
+        else:
+            with pytest.raises(swapstore.ConfigError, match=setting):
+                make()
+
+
 @scenario
 def the_trainer(folder):
-    class InOrder(hf.Trainer):
-        def _get_train_sampler(self, dataset=None):
-            return torch.utils.data.SequentialSampler(self.train_dataset)
-
     data = [{"input_ids": ids, "labels": ids} for step in range(4) for ids in ids_of(step, True)]
 
     def trainer():

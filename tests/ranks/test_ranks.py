@@ -14,6 +14,7 @@ pytestmark = pytest.mark.timeout(600)
 ACROSS_NODES = (
     "awkward_shards_start_from_rank_0_and_match",
     "one_ranks_trouble_is_every_ranks_error",
+    "checkpoints_on_each_node_are_refused_across_nodes",
     "a_run_moves_from_three_ranks_to_two",
 )
 
