@@ -234,7 +234,8 @@ class Backing:
     def _home_for(self, role: str, nbytes: int, tier: Tier | None) -> Home:
         """A role keeps its latest sizes, up to this backing's own: slices may never recur."""
         homes = self.homes.setdefault(role, {})
-        home = homes[nbytes, tier] = homes.pop((nbytes, tier), None) or Home(self.blocks, tier)
+        key = nbytes, tier
+        home = homes[key] = homes.pop(key) if key in homes else Home(self.blocks, tier)
         while len(homes) > 1 and sum(size for size, _ in homes) > self.nbytes:
             del homes[next(iter(homes))]
         return home

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from configs import ADAMW
 from faults.preemption import run_recipe
-from oracle import assert_same, assert_went_to_disk
+from oracle import assert_same, assert_went_to_disk, loss_of, mlp
 from ranks.job import (
     CLOSE,
     MAX_NORM,
@@ -514,12 +514,8 @@ def a_loops_own_backward_and_clip_see_the_sum(folder):
 @scenario
 def a_signal_to_one_rank_stops_all_at_one_step(folder):
     def run(name, signal_at):
-        model = Net()
-        del model.gain
-        model.gain = 1.5  # FSDP takes no scalars
-        fully_shard(swapstore.offload(model, store))
-        steps = run_recipe(folder / name, model, lambda m, s: m(ids_of(s)), 3, signal_at)
-        return model, steps
+        model = fully_shard(swapstore.offload(mlp(depth=4), store))
+        return model, run_recipe(folder / name, model, loss_of, 3, signal_at)
 
     with swapstore.Store(folder / "swap", "1MiB") as store:
         assert run("cut", 1 if dist.get_rank() == 1 else None)[1] == [0, 1]
