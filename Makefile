@@ -1,30 +1,37 @@
 # Each target sets up what it needs: system packages, a virtual environment and the C extensions.
 #
-#   make demo      fine-tune a model in a small pool; ARGS=--help lists the options
-#   make test      run the tests; ARGS goes to pytest
-#   make test-all  also run the costly repeats: each device, the service, nodes and install route
-#   make test-gpu  run the tests that need CUDA; ARGS goes to pytest
-#   make sanitize  run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
-#   make soak      train on a faulty simulated disk for ten minutes; ARGS=--help
-#   make bench     measure beside the peers, and rewrite docs/performance.md; ARGS=--help
-#   make lint      check style, types, layers and the C
-#   make clean     remove what was built, but keep the virtual environment
+#   make demo         fine-tune a model in a small pool; ARGS=--help lists the options
+#   make test         run the tests; ARGS goes to pytest
+#   make test-all     also run test-lowest and the costly repeats: devices, service, nodes, installs
+#   make test-lowest  test with each dependency but torch at its lowest version; ARGS goes to pytest
+#   make test-gpu     run the tests that need CUDA; ARGS goes to pytest
+#   make sanitize     run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
+#   make soak         train on a faulty simulated disk for ten minutes; ARGS=--help
+#   make bench        measure beside the peers, and rewrite docs/performance.md; ARGS=--help
+#   make lint         check style, types, layers and the C
+#   make clean        remove what was built, but keep the virtual environment
 
 PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
 
 BIN := $(VENV)/bin
+LOWEST := $(VENV)-lowest
 # Many tests wait for a drive or a process, so there are more workers than cores.
 WORKERS ?= $(shell expr $$(nproc) + 2)
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
+IN_PARALLEL := -m pytest --numprocesses $(WORKERS) --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(IN_PARALLEL)
+# Those that lean most on other packages.
+LOWEST_TESTS := tests/hf --ignore tests/hf/test_real_models.py tests/cli tests/engine/test_config.py
+LOWEST_TESTS += tests/checkpoint/test_export.py tests/checkpoint/test_extra.py
+LOWEST_TESTS += tests/service/test_metrics.py tests/service/test_protocol.py tests/store/test_values.py
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.py native/*/*.[ch])
 # Removing a source file shows only in its folder's date.
 SOURCES += $(sort $(dir $(wildcard native/*/*.c)))
 EXTENSIONS := $(wildcard swapstore/aio/_native*.so swapstore/kernels/_native*.so)
 IF_UNBUILT := $(if $(word 2,$(EXTENSIONS)),,unbuilt)
 
-.PHONY: demo test test-all test-gpu sanitize soak bench lint clean system unbuilt
+.PHONY: demo test test-all test-lowest test-gpu sanitize soak bench lint clean system unbuilt
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-hf
@@ -36,9 +43,12 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) -m mock tests/device)
 
-test-all: test
+test-all: test test-lowest
 	$(PYTEST) -m "repeat and not (mock or gpu)"
 	$(PYTEST) -m mock
+
+test-lowest: $(LOWEST)/.installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python $(IN_PARALLEL) $(or $(ARGS),$(LOWEST_TESTS))
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m gpu $(ARGS)
@@ -78,3 +88,7 @@ $(BIN)/pip: | system
 $(VENV)/.installed-%: $(SOURCES) $(IF_UNBUILT) | $(BIN)/pip
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
 	@touch $(VENV)/.installed-hf $@
+
+$(LOWEST)/.installed: pyproject.toml scripts/lowest.py | $(VENV)/.installed-dev
+	$(BIN)/python scripts/lowest.py $(LOWEST)
+	@touch $@

@@ -47,10 +47,11 @@ def bench(
         raise ConfigError(f"--seconds {seconds} is not between 0 and {_MAX_SECONDS}.")
     wanted = None if size is None else parse_size(size, "--size")
     errors = Console(stderr=True)
+    errors.quiet = not errors.is_terminal  # an older rich ends even a disabled bar with a newline
     result: dict[str, Any]
     with (
         borrowed_folders(paths),
-        Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress,
+        Progress(console=errors, transient=True, disable=errors.quiet) as progress,
     ):
         data_size = bandwidth.choose_size(paths, wanted)
         settings = list(itertools.product(_SWEPT_SIZES, _SWEPT_DEPTHS))

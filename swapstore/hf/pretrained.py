@@ -45,7 +45,7 @@ def from_pretrained(
     as one layer's experts, pass through RAM whole.
     """
     _check_options(options)
-    require_transformers()
+    require_transformers(minor=3)  # earlier loaders take each weight's address
     from swapstore.hf import checkpoint, internals
     from swapstore.paging import building
 
@@ -75,10 +75,10 @@ def _check_options(options: dict[str, Any]) -> None:
         raise ConfigError("use_safetensors=False: only safetensors weights can be streamed.")
 
 
-def require_transformers() -> None:
-    advice = "Install swapstore with its `hf` extra, or run: pip install 'transformers>=5'"
+def require_transformers(minor: int = 0) -> None:
+    advice = "Install swapstore with its `hf` extra, or run: pip install 'transformers>=5.3'"
     if importlib.util.find_spec("transformers") is None:
         raise ConfigError(f"swapstore.hf needs transformers, which is not installed. {advice}")
     version = importlib.metadata.version("transformers")
-    if int(version.partition(".")[0]) < 5:
-        raise ConfigError(f"swapstore.hf needs transformers 5 or later, not {version}. {advice}")
+    if tuple(map(int, version.split(".")[:2])) < (5, minor):
+        raise ConfigError(f"This needs transformers 5.{minor} or later, not {version}. {advice}")

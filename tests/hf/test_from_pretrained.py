@@ -317,3 +317,10 @@ def test_peak_memory_is_far_below_the_model_and_its_largest_tensor(folder, tmp_p
     growth, written = map(int, run_python(MEASURE_LOADING, folder, tmp_path / "swap").split())
     assert written >= size - (16 << 20)
     assert growth < largest / 2, f"{growth >> 20} MiB"
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.2.0"])
+def test_a_transformers_that_is_too_old(open_store, monkeypatch, tmp_path, version):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: version)
+    with pytest.raises(swapstore.ConfigError, match=f"5.3 or later, not {version}"):
+        from_pretrained(tmp_path, open_store())
