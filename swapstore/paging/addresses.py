@@ -61,6 +61,14 @@ class PagedStorage(torch.UntypedStorage):
     __str__ = __repr__
 
 
+class PagedTypedStorage(torch.TypedStorage):
+    """The same for the older `Tensor.storage()`."""
+
+    backing: Backing
+
+    __repr__ = __str__ = PagedStorage.__repr__
+
+
 def _refusing(method: str) -> Callable[..., NoReturn]:
     def refuse(storage: PagedStorage, *args: object, **kwargs: object) -> NoReturn:
         raise SwapError(
@@ -77,3 +85,4 @@ _NEED_BYTES = (
 )
 for _method in _NEED_BYTES.split():
     setattr(PagedStorage, _method, _refusing(_method))
+    setattr(PagedTypedStorage, _method, _refusing(_method))

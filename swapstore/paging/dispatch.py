@@ -224,6 +224,12 @@ def _resize(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         wanted = others[0].shape if isinstance(others[0], Tensor) else tuple(others[0])
         if wanted == target.shape:
             return target
+    elif not is_paged(target):
+        name = next(filter(is_paged, others))._backing.block.name
+        raise SwapError(
+            f"An ordinary tensor cannot be set to {name}, which is paged. Use `copy_`, or assign "
+            "a `.clone()` of it to `.data`."
+        )
     raise cannot_resize(operator, next(filter(is_paged, args)))
 
 

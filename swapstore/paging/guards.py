@@ -1,8 +1,8 @@
-"""Refusals for the parts of torch that read a tensor's memory without asking the tensor.
+"""Guards for the parts of torch that read a tensor's memory without asking the tensor.
 
-Given a paged one, `torch.jit.save` would write zeros, `to_dlpack` would export a null pointer, and
-`DistributedDataParallel` would keep every gradient in RAM. A model whose memory DeepSpeed has taken
-away is refused here too.
+Given a paged one, `torch.jit.save` would write zeros, `to_dlpack` would export a null pointer,
+`map2_` would follow one, and `DistributedDataParallel` would keep every gradient in RAM.
+A model whose memory DeepSpeed has taken away is refused here too.
 """
 
 import functools
@@ -14,7 +14,7 @@ import torch.utils.dlpack
 from torch import Tensor
 
 from swapstore.errors import ConfigError, SwapError
-from swapstore.paging.tensor import is_paged
+from swapstore.paging.tensor import is_paged, ordinary_copy
 
 NO_DDP = (
     "DistributedDataParallel does not work on a paged model: it would keep all gradients in RAM. "
@@ -55,6 +55,24 @@ def guard_torch() -> None:
         start_ddp(self, module, *args, **kwargs)
 
     ddp.__init__ = start_unless_paged
+    for name in ("map_", "map2_"):
+        setattr(Tensor, name, _mapping_copies(getattr(Tensor, name)))
+
+
+def _mapping_copies(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def plain(value: Any) -> Any:
+        if is_paged(value):
+            return ordinary_copy(value, value.device).requires_grad_(value.requires_grad)
+        return value
+
+    @functools.wraps(method)
+    def apply(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = method(plain(self), *map(plain, args), **{k: plain(v) for k, v in kwargs.items()})
+        if is_paged(self):
+            self.data.copy_(result)
+        return self
+
+    return apply
 
 
 def _refusing_paged(save: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Every use of torch's private API in `paging`, so that a torch upgrade has one file to check."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -244,6 +245,19 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], bool]) 
         return check(target, value) or decompose(operator, (target, value), {})
 
     _library.impl(operator, compatible, "PythonTLSSnapshot")
+
+
+def intercept_for_subclasses(operator: Operator, kernel: Callable[..., Any]) -> None:
+    """Has `kernel(proceed, *args, **kwargs)` called above autograd, if an operand is a subclass.
+
+    `proceed(*args, **kwargs)` does what torch would have done.
+    """
+    original = torch.library.get_kernel(operator, "PythonTLSSnapshot")
+
+    def intercept(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(functools.partial(original.call_boxed, keys), *args, **kwargs)
+
+    _library.impl(operator, intercept, "PythonTLSSnapshot", with_keyset=True)
 
 
 def version_of(tensor: torch.Tensor) -> int:

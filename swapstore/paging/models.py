@@ -13,6 +13,7 @@ from torch.nn.modules import module as module_hooks
 from swapstore.errors import ConfigError, SwapError
 from swapstore.paging import heap, internals
 from swapstore.paging.backing import Backing, Hollow, new_bytes
+from swapstore.paging.composites import hook_composites
 from swapstore.paging.device import Device, resolve, tier_for
 from swapstore.paging.exporting import hook_libraries
 from swapstore.paging.fsdp import has_shards, hook_fsdp, page_shards
@@ -173,6 +174,7 @@ def page_parameters(
     hook_optimizers()
     hook_fsdp()
     hook_tracers()
+    hook_composites()
     by_storage: dict[int, dict[int, tuple[str, Tensor]]] = {}
     for name, parameter in named:
         if can_be_paged(parameter):

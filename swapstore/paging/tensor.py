@@ -22,6 +22,7 @@ from swapstore.paging import internals
 from swapstore.paging.addresses import (
     COMPARING_MODULES,
     PagedStorage,
+    PagedTypedStorage,
     address_of,
     no_memory,
     only_comparing,
@@ -98,6 +99,11 @@ class PagedTensor(Tensor):
         storage: Any = super().untyped_storage()
         storage.__class__, storage.backing = PagedStorage, self._backing
         return storage  # type: ignore[no-any-return]
+
+    def storage(self) -> Any:
+        storage: Any = super().storage()  # type: ignore[no-untyped-call]
+        storage.__class__, storage.backing = PagedTypedStorage, self._backing
+        return storage
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._in_residence("DLPack").__dlpack__(*args, **kwargs)

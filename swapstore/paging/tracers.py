@@ -72,7 +72,8 @@ def _explaining_graph_breaks(trace: Function) -> Function:
     """The compiler raises a graph break only where it may not fall back to eager mode."""
 
     def explain(*args: Any, **kwargs: Any) -> Any:
-        token = _met.set(names := [])
+        names: list[str] = []
+        token = _met.set(names)
         try:
             return trace(*args, **kwargs)
         except internals.graph_break_errors() as error:
@@ -93,7 +94,8 @@ def _explaining_graph_breaks(trace: Function) -> Function:
 def _refusing_paged_weights(export: Function) -> Function:
     def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
         has_weights = isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
-        if has_weights and kwargs.get("export_params", True):
+        # Only the older exporter can do without reading them.
+        if has_weights and (kwargs.get("export_params", True) or kwargs.get("dynamo", True)):
             for name, weight in model.named_parameters():
                 if is_paged(weight) and not weight._backing.residents:
                     raise SwapError(

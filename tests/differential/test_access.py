@@ -176,6 +176,9 @@ def test_values_as_python_and_numpy(open_store):
         yield torch.tensor([weight.data[0, 0], weight.grad[0, 1]])
         yield torch.tensor([weight.data.view(torch.int32)[0, 0]])
         yield weight.data[3].apply_(abs), weight
+        yield weight.data[4].map_(weight.data[5], max), torch.ones(128).map_(weight.data[5], min)
+        yield weight.data[6].map2_(weight.data[7], torch.zeros(1), max), weight
+        yield torch.zeros(128).map2_(torch.zeros(1), y=weight.data[7], callable=max)
         with pytest.raises(RuntimeError, match="requires grad"):
             weight.numpy()
 
@@ -223,3 +226,14 @@ def test_storages_tell_what_is_shared_and_hold_no_bytes(open_store):
             use()
     with pytest.raises(SwapError, match="materialize"):
         model.share_memory()
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_typed_storages_hold_no_bytes_either(open_store):
+    weight = swapstore.offload(mlp(depth=1), open_store())[0].weight
+    storage = weight.storage()
+    assert storage.size() == weight.numel() and "0.weight" in repr(storage)
+    assert storage.data_ptr() == weight.untyped_storage().data_ptr()
+    for use in (storage.double, storage.tolist, lambda: storage.fill_(0), lambda: storage[0]):
+        with pytest.raises(SwapError, match=r"0\.weight is paged.*clone"):
+            use()

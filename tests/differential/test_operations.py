@@ -64,6 +64,7 @@ def test_joining_more_than_the_pool_holds(open_store, join, dim):
         lambda w: w.resize_(3),
         lambda w: torch.ones(9, out=w[0, :0]),
         lambda w: torch.add(torch.ones(5000), 1, out=w[0, :0]),
+        lambda w: torch.matmul(w[0], w, out=w[0, :0]),
         lambda w: torch.empty(0).set_(w),
     ],
 )
@@ -132,3 +133,45 @@ def test_a_sparse_product_that_selects_has_a_gradient(open_store, reduction):
         return model(torch.ones(64)), edges.requires_grad
 
     both_ways(open_store, lambda: stack(dense), scenario)
+
+
+INTO_OUT = {
+    "rank": lambda w, out: torch.linalg.matrix_rank(w[:, :5], out=out[0]),
+    "rank with tol": lambda w, out: torch.linalg.matrix_rank(w, 0.5, out=out[0]),
+    "rank with a tensor tol": lambda w, out: torch.linalg.matrix_rank(w, w[0, 0].abs(), out=out[0]),
+    "rank with a tensor atol": lambda w, out: torch.linalg.matrix_rank(
+        w, atol=w[0, 0].abs(), out=out[0]
+    ),
+    "vector times matrix": lambda w, out: torch.matmul(w[0], w, out=out),
+}
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("name", INTO_OUT)
+def test_a_composite_writes_to_out(open_store, name, mode):
+    def scenario(model):
+        ordinary, weight = torch.zeros(64), model[0][0].weight
+        with mode():
+            INTO_OUT[name](weight, ordinary)
+            INTO_OUT[name](weight, model[1][0].bias)
+            INTO_OUT[name](weight.clone(), model[2][0].bias)
+            return ordinary, model(torch.ones(64))
+
+    both_ways(open_store, lambda: stack(dense), scenario)
+
+
+def test_splitting_at_paged_indices(open_store):
+    def scenario(model):
+        indices = model[1][0].bias.data.view(torch.int64)[:2].copy_(torch.tensor([3, 9]))
+        parts = model[0][0].weight.tensor_split(indices.cpu())
+        model(parts[1]).sum().backward()
+        return parts
+
+    both_ways(open_store, lambda: stack(dense), scenario)
+
+
+def test_other_subclasses_keep_their_composites(open_store):
+    swapstore.offload(torch.nn.Linear(8, 8), open_store())
+    with torch._subclasses.FakeTensorMode():
+        out = torch.empty(2, 4)
+        assert torch.matmul(torch.ones(2, 3), torch.ones(3, 4), out=out) is out
