@@ -1,14 +1,20 @@
-"""Users' paths: checking them, locking a folder, and replacing a file whole."""
+"""Users' paths: checking them, syncing, locking a folder, and replacing a file whole."""
 
 import contextlib
+import errno
 import fcntl
 import os
-import uuid
+import resource
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from swapstore import leftovers
 from swapstore.errors import ConfigError
+from swapstore.sizes import format_size
+
+_PARTIAL = ".partial"
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 def absolute(path: object, kind: str) -> Path:
@@ -22,15 +28,58 @@ def absolute(path: object, kind: str) -> Path:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file. An earlier one of that name stays until this one is whole and on the drive."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    for other in path.parent.glob(f".*{_PARTIAL}"):
+        with contextlib.suppress(OSError):
+            if leftovers.is_abandoned(other):
+                other.unlink()
+    partial = leftovers.beside(path, _PARTIAL)
     try:
         with partial.open("x+b") as file:
             yield file
             file.flush()
-            os.fsync(file)
+            sync(file.fileno())
         partial.replace(path)
+        sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync(fd: int) -> None:
+    """Does nothing on a file system that cannot sync."""
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EBADF):
+            raise
+
+
+def sync_folder(folder: Path) -> None:
+    with contextlib.suppress(PermissionError):  # a folder can be writable and yet not readable
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            sync(fd)
+        finally:
+            os.close(fd)
+
+
+def file_size_advice() -> str:
+    """What to do about EFBIG, which no free space cures."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return "Use a file system that allows larger files"
+    return f"Raise the file size limit of {format_size(limit)} (`ulimit -f`)"
+
+
+def advice_for(error: OSError) -> str:
+    """The way round a failed write, after a space, or "" if the error's own words have to do."""
+    if error.errno == errno.EFBIG:
+        return f" {file_size_advice()}."
+    if error.errno in (*_UNSUPPORTED, errno.ESPIPE):
+        return (
+            " Its file system lacks an operation that is needed, such as renaming a file. "
+            "Write to another one, and copy the result there."
+        )
+    return ""
 
 
 @contextlib.contextmanager

@@ -5,14 +5,12 @@ import errno
 import fcntl
 import os
 import re
-import resource
 import tempfile
 from pathlib import Path
 
 from swapstore.aio._native import lib
 from swapstore.errors import ConfigError
 from swapstore.log import warn_once
-from swapstore.sizes import format_size
 
 MIN_ALIGNMENT = 4096
 
@@ -91,14 +89,6 @@ def preallocate(fd: int, offset: int, count: int) -> bool:
         if code != errno.EINTR:
             raise OSError(code, os.strerror(code))
     return True
-
-
-def file_size_advice() -> str:
-    """What to do about EFBIG, which no free space cures."""
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    if limit == resource.RLIM_INFINITY:
-        return "Use a file system that allows larger files"
-    return f"Raise the file size limit of {format_size(limit)} (`ulimit -f`)"
 
 
 def file_system_of(folder: Path) -> str:

@@ -1,15 +1,19 @@
 """`export_weights`: weights alone, in one dtype, for use without swapstore."""
 
+import errno
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swapstore import paths
 from swapstore.checkpoint import folder, names, optimizers
+from swapstore.checkpoint.crew import needing_memory
 from swapstore.checkpoint.gathering import exportable, gathered
 from swapstore.checkpoint.manifest import name_of_dtype
 from swapstore.checkpoint.spans import identity_of, require_plain_values
@@ -47,20 +51,33 @@ def export_weights(
 
     exported: dict[object, Tensor] = {}
     weights = {}
-    with torch.no_grad():
+    with torch.no_grad(), needing_memory("export the weights"):
         for name, tensor in exportable(model).items():
             require_plain_values(tensor, name)
             identity = identity_of(tensor)
             if identity not in exported:
-                converts = dtype and tensor.is_floating_point() and tensor.dtype != dtype
+                kept = tensor.dtype in (dtype, tensorfile.PAIRED)  # torch cannot convert float4
+                converts = dtype and tensor.is_floating_point() and not kept
                 masters = _masters(optimizer, tensor) if converts else {}
                 local = _convert(local_of(tensor), dtype if converts else None, masters)
                 exported[identity] = sharded_like(local, tensor)
             weights[name] = exported[identity]
     team, weights = Team.of(model), gathered(weights)
-    with team.agreeing():
+    with team.agreeing(), needing_memory("export the weights"):
         if team.rank == 0:
             _write(target, model, weights, dtype)
+
+
+def _write_safetensors(weights: Mapping[str, Tensor], path: Path) -> None:
+    """A tied tensor is written under its first name alone, as safetensors' `load_model` demands."""
+    first_names: dict[object, str] = {}
+    tensors, aliases = {}, {}
+    for name, tensor in weights.items():
+        if (first := first_names.setdefault(identity_of(tensor), name)) == name:
+            tensors[name] = _convert(tensor, None, {})
+        else:
+            aliases[name] = first
+    tensorfile.write_file(tensors, path, aliases | {"format": "pt"})
 
 
 def _write(
@@ -70,15 +87,19 @@ def _write(
     try:
         target.mkdir(parents=True, exist_ok=True)
         if save_pretrained is None:
-            # Tied weights are written under each name, so that a strict load finds them all.
-            tensorfile.write_file(weights, target / "model.safetensors", {"format": "pt"})
+            _write_safetensors(weights, target / "model.safetensors")
             return
         save_pretrained(target, state_dict=weights)
         if dtype and (config := target / "config.json").exists():
             settings = _with_dtype(json.loads(config.read_bytes()), name_of_dtype(dtype))
-            config.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+            with paths.replacing(config) as file:
+                file.write(json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n")
     except OSError as error:
-        raise StorageError(f"Cannot export to {str(target)!r}: {error}.") from error
+        message = f"Cannot export to {str(target)!r}: {error}.{paths.advice_for(error)}"
+        raise StorageError(message) from error
+    except SafetensorError as error:  # the library writes a model that is not paged
+        advice = f" {paths.file_size_advice()}." * (f"(os error {errno.EFBIG})" in str(error))
+        raise StorageError(f"Cannot export to {str(target)!r}: {error}.{advice}") from error
 
 
 def _masters(optimizer: Optimizer | None, tensor: Tensor) -> Mapping[str, Any]:

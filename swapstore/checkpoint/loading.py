@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -9,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swapstore.checkpoint import folder, names, optimizers, randomness
-from swapstore.checkpoint.manifest import NAME, Manifest, OptimizerRecord, Tree
-from swapstore.checkpoint.reader import reading
+from swapstore.checkpoint import folder, names, optimizer_checks, optimizers, randomness
+from swapstore.checkpoint.crew import needing_memory
+from swapstore.checkpoint.manifest import Manifest, OptimizerRecord, Tree
+from swapstore.checkpoint.reader import interpreting, reading
 from swapstore.checkpoint.spans import identity_of, require_plain_values
 from swapstore.checkpoint.targets import Mismatch, Targets
 from swapstore.checkpoint.team import Team
-from swapstore.checkpoint.values import MALFORMED, Path, decode, tensor_key
-from swapstore.errors import ConfigError, CorruptionError, SwapError, first_few
+from swapstore.checkpoint.values import Path, decode, tensor_key
+from swapstore.errors import ConfigError, SwapError, first_few
 from swapstore.optim import Adam
 from swapstore.optim.adam import all_parameters
 from swapstore.paging.unfinished import unfinished_steps
@@ -52,7 +54,7 @@ def load(
         with team.agreeing():
             optimizers.check_arguments(model, optimizer)
             reader = stack.enter_context(reading(path))
-            with _refusing(str(reader.path)):
+            with _refusing(reader.path):
                 plan = _Plan(reader.manifest, names.unwrapped(model), optimizer, missing, team.rank)
         targets = plan.targets
         fresh, again = reader.chunks_of(targets.fresh), reader.chunks_of(targets.live)
@@ -67,7 +69,7 @@ def load(
         crew = stack.enter_context(reader.working("Loading", checked + again))
         with team.agreeing():
             reader.read(checked, targets.fresh, crew)
-            with _refusing(str(reader.path)):
+            with _refusing(reader.path):
                 values = plan.decode()
                 check_extra(values["extra"])
         with team.agreeing():
@@ -75,24 +77,36 @@ def load(
                 optimizer._expect_new_weights()
             overwriting.enter_context(targets.overwriting())
             reader.read(again, targets.live, crew)
-            plan.install(values)
+            with _installing(reader.path):
+                plan.install(values)
     if with_randomness and team.rank < len(reader.manifest.random):
         randomness.restore(values["random"])
     return values["extra"]
 
 
 @contextlib.contextmanager
-def _refusing(path: str) -> Iterator[None]:
+def _refusing(path: pathlib.Path) -> Iterator[None]:
     try:
-        yield
+        with interpreting(path):
+            yield
     except Mismatch as mismatch:
         raise ConfigError(
-            f"The checkpoint {path!r} does not match: {mismatch}. Nothing was loaded."
+            f"The checkpoint {str(path)!r} does not match: {mismatch}. Nothing was loaded."
         ) from None
+
+
+@contextlib.contextmanager
+def _installing(path: pathlib.Path) -> Iterator[None]:
+    """What only the user's own code can judge, such as extra state, is refused this late."""
+    try:
+        with needing_memory("load a checkpoint"):
+            yield
     except SwapError:
         raise
-    except MALFORMED as error:
-        raise CorruptionError(f"{NAME} in {path!r} is malformed: {error!r:.200}.") from error
+    except Exception as error:
+        raise ConfigError(
+            f"The model's or the optimizer's load_state_dict refused {str(path)!r}: {error!r:.300}."
+        ) from error
 
 
 class _Plan:
@@ -127,11 +141,27 @@ class _Plan:
             decode(tree, (name,), lambda key, _: self.targets.ordinary(key), filled=False)
 
     def decode(self) -> dict[str, Any]:
+        """The values, once all that `install` could trip over has been checked."""
         trees = self._trees.items()
         values = {
             name: decode(tree, (name,), self.targets.get, filled=True) for name, tree in trees
         }
         randomness.check(values["random"])
+        for name, value in values["model"].items():
+            present = self._state[self._keys[name]]
+            if isinstance(present, Tensor) and not name.endswith("_extra_state"):
+                _require_shape(value, present, name)
+                if value.layout != present.layout:
+                    raise Mismatch(f"{name} is {present.layout}, and was saved as {value.layout}")
+        parameters = names.parameters(self._model)
+        for name, gradient in values.get("gradients", {}).items():
+            if name in parameters:
+                _require_shape(gradient, parameters[name], f"the gradient of {name}")
+                if gradient.dtype != parameters[name].dtype:
+                    raise Mismatch(f"the gradient of {name} was saved as {gradient.dtype}")
+        if self._optimizer is not None:
+            optimizers.reorder(values["optimizer"], self._positions)
+            optimizer_checks.check(values["optimizer"], self._optimizer)
         return values
 
     def install(self, values: dict[str, Any]) -> None:
@@ -139,7 +169,6 @@ class _Plan:
             self._state.update({self._keys[name]: value for name, value in values["model"].items()})
             self._model.load_state_dict(self._state)
         if self._optimizer is not None and self._manifest.optimizer:
-            optimizers.reorder(values["optimizer"], self._positions)
             optimizers.install(self._optimizer, values["optimizer"], self._manifest.optimizer)
             unfinished_steps.discard(self._optimizer)
         if "gradients" in values:
@@ -215,6 +244,11 @@ class _Plan:
                 self.targets.require_like(key, parameters[name], f"the gradient of {name}")
                 self.targets.state_of(parameters[name], key, "gradients", parameters[name].grad)
         self._trees["gradients"] = _as_tree(gradients)
+
+
+def _require_shape(value: object, like: Tensor, name: str) -> None:
+    if not isinstance(value, Tensor) or value.shape != like.shape:
+        raise Mismatch(f"{name} was not saved as a tensor of shape {tuple(like.shape)}")
 
 
 def _as_tree(trees: dict[str, Tree]) -> Tree:

@@ -1,16 +1,20 @@
 """`manifest.json`: what a checkpoint holds, where, and its checksums."""
 
+import contextlib
 import itertools
 import json
 import math
-from typing import Annotated, Any, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Generic, TypeVar
 
+import msgspec
 import torch
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from msgspec import Meta, Raw
 
-from swapstore.errors import ConfigError, CorruptionError
-from swapstore.sizes import KIB, MIB
+from swapstore.errors import BudgetError, ConfigError, CorruptionError, SwapError
+from swapstore.sizes import KIB, MIB, format_size
+from swapstore.store.machine import available_memory
 
 NAME = "manifest.json"
 FORMAT = "swapstore-checkpoint"
@@ -22,18 +26,21 @@ ALIGNMENT = 64 * KIB  # of chunks, which is enough for direct I/O on any drive
 _OPENING = f'{{"format":"{FORMAT}"'.encode()
 _WIDTHS = (1, 2, 4, 8, 16)
 
-Count = Annotated[int, Field(ge=0, lt=1 << 62)]
-Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Pair = tuple[Count, Count]
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
+FileName = Annotated[str, Meta(pattern=rf"^{DATA_FILE}\Z")]
 Tree = Any  # see `values`
+T = TypeVar("T")  # a `Tree`, or its text
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+class Record(msgspec.Struct, forbid_unknown_fields=True):
+    pass
 
 
 class DataFile(Record):
     size: Count  # before compression
-    checksums: list[str]  # of each chunk, as it is on disk
+    checksums: list[Digest]  # of each chunk, as it is on disk
     frames: list[Pair] | None = None  # if compressed: each chunk's length and number of planes
 
     @property
@@ -42,14 +49,14 @@ class DataFile(Record):
 
 
 class Part(Record):
-    file: str
+    file: FileName
     offset: Count
     rows: Pair
 
 
 class Stored(Record):
     dtype: str
-    shape: Annotated[list[Count], Field(max_length=64)]
+    shape: Annotated[list[Count], Meta(max_length=64)]
     parts: list[Part]
 
     @property
@@ -64,29 +71,37 @@ class Stored(Record):
         return (part.rows[1] - part.rows[0]) * math.prod(self.shape[1:]) * self.torch_dtype.itemsize
 
 
-class OptimizerRecord(Record):
+class _Optimizer(Record, Generic[T]):
     kind: str
     parameters: list[list[str | None]]  # by group; None for one that is not the model's
     outside: list[str]  # the values of those
-    state_dict: Tree
+    state_dict: T
     skipped_steps: Count = 0
 
 
-class Manifest(Record):
+class _Manifest(Record, Generic[T], kw_only=True):
     format: str = FORMAT
-    version: int = VERSION
-    id: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
-    chunk_bytes: Annotated[int, Field(gt=0, le=64 * MIB, multiple_of=ALIGNMENT)]
-    files: dict[Annotated[str, Field(pattern=f"^{DATA_FILE}$")], DataFile]
+    version: Annotated[int, Meta(ge=1)] = VERSION
+    id: Digest
+    chunk_bytes: Annotated[int, Meta(gt=0, le=64 * MIB, multiple_of=ALIGNMENT)]
+    files: dict[FileName, DataFile]
     tensors: dict[str, Stored]
-    model: dict[str, Tree]
-    optimizer: OptimizerRecord | None
-    gradients: dict[str, Tree] | None
-    random: Annotated[list[Tree], Field(min_length=1)]  # one for each rank
-    extra: Tree
+    model: dict[str, T]
+    optimizer: _Optimizer[T] | None
+    gradients: dict[str, T] | None
+    random: Annotated[list[T], Meta(min_length=1)]  # one for each rank
+    extra: T
+    checksum: str = ""
 
-    @model_validator(mode="after")
-    def _check_sizes(self) -> Self:
+    def trees(self) -> Iterator[tuple[str, T]]:
+        """Each value, after the name of the files that hold its tensors."""
+        yield from (("model", tree) for tree in self.model.values())
+        yield from (("gradients", tree) for tree in (self.gradients or {}).values())
+        yield from (("extra", tree) for tree in (*self.random, self.extra))
+        if self.optimizer:
+            yield "optimizer", self.optimizer.state_dict
+
+    def __post_init__(self) -> None:
         used: dict[str, list[tuple[int, int]]] = {name: [] for name in self.files}
         for name, file in self.files.items():
             self._check_chunks(name, file)
@@ -95,7 +110,7 @@ class Manifest(Record):
             rows += [1] * (not stored.shape)
             if rows[::2] != rows[1::2] or rows != sorted(rows):
                 raise ValueError(f"the parts of {key!r} do not add up to its shape")
-            if math.prod(filter(None, stored.shape)) >= 1 << 59:
+            if math.prod(filter(None, stored.shape)) * stored.torch_dtype.itemsize >= 1 << 63:
                 raise ValueError(f"{key!r} has an impossible shape")
             for part in stored.parts:
                 end = part.offset + stored.bytes_in(part)
@@ -106,7 +121,6 @@ class Manifest(Record):
         for name, spans in used.items():
             if any(end > first for (_, end), (first, _) in itertools.pairwise(sorted(spans))):
                 raise ValueError(f"tensors overlap in {name}")
-        return self
 
     def _check_chunks(self, name: str, file: DataFile) -> None:
         count = -(-file.size // self.chunk_bytes)
@@ -115,6 +129,22 @@ class Manifest(Record):
         for length, width in file.frames or ():
             if length > frame_limit(self.chunk_bytes) or width not in _WIDTHS:
                 raise ValueError(f"{name} has an impossible compressed chunk")
+
+
+OptimizerRecord = _Optimizer[Tree]
+Manifest = _Manifest[Tree]
+
+
+class Summary(msgspec.Struct):
+    """What a save needs to know of the checkpoint that it finds."""
+
+    id: Digest
+    files: dict[FileName, Raw]
+
+
+class _Opening(msgspec.Struct):
+    format: str = ""
+    version: int = VERSION
 
 
 def frame_limit(chunk_bytes: int) -> int:
@@ -138,7 +168,8 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def serialize(manifest: Manifest) -> bytes:
-    fields = manifest.model_dump()
+    fields = msgspec.structs.asdict(manifest)
+    del fields["checksum"]
     text = _compact(fields | {"checksum": checksum(_compact(fields))})
     if len(text) > MAX_BYTES:
         raise ConfigError(
@@ -154,34 +185,73 @@ def looks_like_ours(text: bytes) -> bool:
 
 
 def parse(text: bytes, where: str) -> Manifest:
-    def damaged(problem: object) -> CorruptionError:
-        return CorruptionError(f"{where} is damaged: {problem}. Use an earlier checkpoint.")
-
-    if len(text) > MAX_BYTES:
-        raise damaged(f"it is over the limit of {MAX_BYTES:,} bytes")
-    try:
+    with _reading(text, where):
+        _require_memory(text, where)
+        if _version_of(text) <= VERSION:
+            # This stops at the first thing out of place, where `json` would build it all.
+            for _, tree in _skim(text, _Manifest[Raw]).trees():
+                json.loads(bytes(tree), object_hook=_require_one_key)
         fields = json.loads(text.decode("ascii"))
-        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-            raise damaged("it does not describe a swapstore checkpoint")
         if fields.pop("checksum", None) != checksum(_compact(fields)):
-            raise damaged("its checksum does not match")
-        if type(version := fields.get("version")) is int and version > VERSION:
+            raise ValueError("its checksum does not match")
+        if (version := fields.get("version", VERSION)) > VERSION:
             raise ConfigError(
                 f"{where} has format version {version}, which is newer than this swapstore "
                 f"reads (up to {VERSION}). Upgrade swapstore."
             )
-        return Manifest.model_validate(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise damaged(
-            f"{place:.200} {first['msg'].removeprefix('Value error, ')}".strip()
-        ) from None
-    except ConfigError:
+        return msgspec.convert(fields, Manifest)
+
+
+def summarize(text: bytes, where: str) -> Summary:
+    """Skips the rest of the manifest, unless it claims a newer format."""
+    with _reading(text, where):
+        if _version_of(text) > VERSION:
+            parse(text, where)
+        return _skim(text, Summary)
+
+
+@contextlib.contextmanager
+def _reading(text: bytes, where: str) -> Iterator[None]:
+    try:
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+        yield
+    except SwapError:
         raise
-    except (ValueError, RecursionError) as error:
-        raise damaged(error) from None
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise CorruptionError(
+            f"{where} is damaged: {error!s:.300}. Use an earlier checkpoint."
+        ) from None
+
+
+def _require_memory(text: bytes, where: str) -> None:
+    """For the most that Python's objects can take, once as a tree and once as its value."""
+    needed = 16 * len(text) + 200 * text.count(b"[") + 400 * text.count(b"{")
+    if needed > 64 * MIB and needed > (available := available_memory()):
+        raise BudgetError(
+            f"Reading {where} may take {format_size(needed)} of RAM, and only "
+            f"{format_size(available)} is left. Unless its `extra` is that large, it is damaged."
+        )
+
+
+def _version_of(text: bytes) -> int:
+    opening = _skim(text, _Opening)
+    if opening.format != FORMAT:
+        raise ValueError("it does not describe a swapstore checkpoint")
+    return opening.version
+
+
+def _skim(text: bytes, layout: type[T]) -> T:
+    """Garbles surrogates, since a Python string may hold a lone one and msgspec refuses those."""
+    return msgspec.json.decode(text.replace(b"\\ud", b"\\u0"), type=layout)
+
+
+def _require_one_key(fields: dict[str, Any]) -> None:
+    if len(fields) != 1:
+        raise ValueError("a value does not name one type")
 
 
 def _compact(fields: object) -> bytes:
-    return json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
+    return json.dumps(
+        fields, separators=(",", ":"), allow_nan=False, default=msgspec.structs.asdict
+    ).encode()

@@ -60,6 +60,8 @@ def reorder(state_dict: dict[str, Any], positions: list[list[int]]) -> None:
     """torch pairs saved state with parameters by their order alone."""
     for group, order in zip(state_dict.get("param_groups", ()), positions, strict=False):
         for key in {"params", "param_names"} & group.keys():
+            if key == "params" and len(group[key]) != len(order):
+                raise ValueError("a parameter group has another size than its list of names")
             group[key] = [group[key][position] for position in order]
 
 

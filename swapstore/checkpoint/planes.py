@@ -31,6 +31,8 @@ def unpack(frame: bytes, width: int, chunk: Bytes) -> None:
             raise ValueError("it does not decompress to the size that the manifest gives")
         planes = zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
+        if "not enough memory" in str(error):
+            raise MemoryError from error
         raise ValueError(f"it cannot be decompressed ({error})") from None
     for index, plane in enumerate(np.frombuffer(planes, np.uint8).reshape(width, -1)):
         chunk[index::width] = plane

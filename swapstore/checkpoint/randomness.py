@@ -20,6 +20,10 @@ def capture() -> dict[str, Any]:
 
 def check(state: dict[str, Any]) -> None:
     """Raises if `restore` would, and changes nothing."""
+    generator = state["numpy"]
+    # numpy takes any position, and would then read outside its state.
+    if generator["bit_generator"] == "MT19937" and not 0 <= generator["state"]["pos"] <= 624:
+        raise ValueError("numpy's generator is at an impossible position")
     present = capture()
     try:
         restore(state)

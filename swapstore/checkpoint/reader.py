@@ -11,10 +11,11 @@ from torch import Tensor
 
 from swapstore.aio.files import bypass_page_cache
 from swapstore.checkpoint import folder, planes
-from swapstore.checkpoint.crew import Crew, working
-from swapstore.checkpoint.manifest import ALIGNMENT, Manifest, Part, Stored, checksum
+from swapstore.checkpoint.crew import Crew, needing_memory, working
+from swapstore.checkpoint.manifest import ALIGNMENT, NAME, Manifest, Part, Stored, checksum
 from swapstore.checkpoint.spans import Span, Spans, is_flat, memory_of, own_rows
-from swapstore.errors import CorruptionError, StorageError, first_few
+from swapstore.checkpoint.values import MALFORMED, check_trees
+from swapstore.errors import CorruptionError, StorageError, SwapError, first_few
 from swapstore.paging.shards import local_of
 from swapstore.sizes import round_up
 
@@ -135,19 +136,35 @@ def _parts_for(stored: Stored, target: Tensor, key: str) -> list[Part]:
             skipped = (
                 stored.bytes_in(part) // (part.rows[1] - part.rows[0]) * (start - part.rows[0])
             )
-            parts.append(Part(file=part.file, offset=part.offset + skipped, rows=[start, stop]))
+            parts.append(Part(file=part.file, offset=part.offset + skipped, rows=(start, stop)))
     return parts
 
 
 @contextlib.contextmanager
 def reading(location: folder.Location) -> Iterator[Reader]:
     path = folder.resolve(location)
-    with contextlib.ExitStack() as stack:
+    with needing_memory("read a checkpoint"), contextlib.ExitStack() as stack:
         try:
             manifest, files = stack.enter_context(folder.opened(path))
         except OSError as error:
             raise StorageError(f"Cannot open the checkpoint {str(path)!r}: {error}.") from error
+        with interpreting(path):
+            check_trees(manifest)
         yield Reader(path, manifest, files)
+
+
+@contextlib.contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Blames the manifest for what goes wrong with its values."""
+    try:
+        with needing_memory("read a checkpoint"):
+            yield
+    except SwapError:
+        raise
+    except MALFORMED as error:
+        raise CorruptionError(
+            f"{NAME} in {str(path)!r} is malformed: {error!r:.200}. Use an earlier checkpoint."
+        ) from error
 
 
 def verify(location: folder.Location) -> Manifest:

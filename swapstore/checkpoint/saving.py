@@ -13,8 +13,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from swapstore.checkpoint import folder, names, optimizers, randomness, writer
-from swapstore.checkpoint.crew import working
+from swapstore import paths
+from swapstore.checkpoint import commit, folder, names, optimizers, randomness, writer
+from swapstore.checkpoint.crew import needing_memory, working
 from swapstore.checkpoint.manifest import (
     DataFile,
     Manifest,
@@ -34,7 +35,7 @@ from swapstore.paging.unfinished import unfinished_steps
 from swapstore.sizes import format_size
 from swapstore.store import signals
 
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 _UNUSABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 # What one rank wrote: its files, the places of its tensors, and its random generators.
@@ -68,7 +69,7 @@ def save(
     with_frozen: bool = True,
 ) -> None:
     team = Team.of(model)
-    with team.agreeing():
+    with team.agreeing(), needing_memory("save a checkpoint"):
         path = folder.resolve(location)
         sections, fields = _collect(model, optimizer, extra, with_gradients, with_frozen, team.rank)
         files = [FileWriter(section, bool(compress), team) for section in sections]
@@ -77,17 +78,19 @@ def save(
 
     with explaining(), contextlib.ExitStack() as publishing:
         with team.agreeing(), explaining():
-            opened = None if team.rank else publishing.enter_context(folder.drafting(path))
+            opened = None if team.rank else publishing.enter_context(commit.drafting(path))
         draft = team.exchange(opened)[0]
         assert draft
         with team.agreeing(), explaining():
-            written = _write(draft, files, f"Saving {path.name}", compress)
+            written = _write(draft, files, f"Saving {path.name}")
         index = [pair for file in files for pair in file.index.items()]
         shares = team.exchange((written, index, fields.pop("random")))
         with team.agreeing(), explaining():
             if team.rank == 0:
-                draft.commit(serialize(_manifest_of(draft, shares, fields)))
-                publishing.close()
+                with publishing:
+                    draft.commit(serialize(_manifest_of(draft, shares, fields)))
+                with folder.opened(path):
+                    pass  # where renames are not atomic, a save at the same time can break it
 
 
 def _collect(
@@ -126,9 +129,7 @@ def _collect(
     }
 
 
-def _write(
-    draft: folder.Draft, files: list[FileWriter], label: str, compress: bool
-) -> dict[str, DataFile]:
+def _write(draft: commit.Draft, files: list[FileWriter], label: str) -> dict[str, DataFile]:
     with contextlib.ExitStack() as stack:
         descriptors = {}
         for file in files:
@@ -136,11 +137,12 @@ def _write(
             stack.callback(os.close, fd)
             file.reserve(fd)
         total = sum(file.size for file in files)
-        crew = stack.enter_context(working(label, total, writer.CHUNK_BYTES, compress))
-        return {file.name: file.write(fd, crew) for file, fd in descriptors.items()}
+        copying = not all(file.is_reserved for file in files)
+        with working(label, total, writer.CHUNK_BYTES, copying) as crew:
+            return {file.name: file.write(fd, crew) for file, fd in descriptors.items()}
 
 
-def _manifest_of(draft: folder.Draft, shares: list[_Share], fields: dict[str, Any]) -> Manifest:
+def _manifest_of(draft: commit.Draft, shares: list[_Share], fields: dict[str, Any]) -> Manifest:
     files: dict[str, DataFile] = {}
     tensors: dict[str, Stored] = {}
     for rank, (written, index, _) in enumerate(shares):
@@ -201,7 +203,8 @@ def _describe(optimizer: Optimizer, model: nn.Module, sections: list[Section]) -
 @contextlib.contextmanager
 def _explaining(path: pathlib.Path, needed: int, compress: bool) -> Iterator[None]:
     try:
-        yield
+        with needing_memory("save a checkpoint"):
+            yield
     except OSError as error:
         raise _explain(error, path, needed, compress) from error
 
@@ -214,4 +217,6 @@ def _explain(error: OSError, path: pathlib.Path, needed: int, compress: bool) ->
         free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
         amount = f"{'up to ' * compress}{format_size(needed)}"
         message += f" It needs {amount}, with {format_size(free)} free."
-    return StorageError(f"{message} No earlier checkpoint has been harmed.")
+    return StorageError(
+        f"{message}{paths.advice_for(error)} No earlier checkpoint has been harmed."
+    )

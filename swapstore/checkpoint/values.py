@@ -5,6 +5,7 @@ object with one key, which names its type. A *path* lists the keys that lead to 
 """
 
 import math
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swapstore.checkpoint.manifest import Tree, dtype_named, name_of_dtype
+from swapstore.checkpoint.manifest import Manifest, Tree, dtype_named, name_of_dtype
 from swapstore.errors import ConfigError
 
 Path = tuple[Any, ...]
@@ -77,13 +78,16 @@ def decode(tree: Tree, path: Path, fetch: Callable[[str, Path], Tensor], filled:
     if len(path) > MAX_DEPTH:
         raise ValueError("a value is nested too deeply")
     if isinstance(tree, list):
-        return [decode(item, (*path, index), fetch, filled) for index, item in enumerate(tree)]
+        return [
+            decode(item, (*path, index), fetch, filled) if isinstance(item, list | dict) else item
+            for index, item in enumerate(tree)
+        ]
     if not isinstance(tree, dict):
         return tree
     ((kind, body),) = tree.items()
-    if kind in _SEQUENCES:
+    if kind in _SEQUENCES and isinstance(body, list):
         return _SEQUENCES[kind](decode(body, path, fetch, filled))
-    if kind in _MAPPINGS:
+    if kind in _MAPPINGS and isinstance(body, list):
         mapping = _MAPPINGS[kind]()
         for key_tree, item in body:
             key = decode(key_tree, (*path, None), fetch, filled)
@@ -100,10 +104,10 @@ def decode(tree: Tree, path: Path, fetch: Callable[[str, Path], Tensor], filled:
             return dtype_named(body)
         case "scalar", [dtype, digits]:
             return np.frombuffer(bytes.fromhex(digits), _numeric(dtype))[0]
-        case "array", [dtype, shape, key]:
-            raw = fetch(key, (*path, None)).numpy()
-            return np.frombuffer(raw, _numeric(dtype)).reshape(shape)
-        case "sparse", [indices_key, values_key, shape, coalesced]:
+        case "array", [dtype, list(shape), str(key)]:
+            raw = fetch(key, (*path, None))
+            return np.frombuffer(raw.numpy(), _numeric(dtype)).reshape(shape) if filled else None
+        case "sparse", [str(indices_key), str(values_key), list(shape), bool(coalesced)]:
             indices, values = (fetch(k, (*path, _SPARSE_PART)) for k in (indices_key, values_key))
             if not filled:
                 return None
@@ -115,7 +119,22 @@ def decode(tree: Tree, path: Path, fetch: Callable[[str, Path], Tensor], filled:
     raise ValueError(f"{describe(path)} has the unknown type {kind!r:.40}")
 
 
-MALFORMED = (ValueError, TypeError, LookupError, RuntimeError)
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+
+
+def check_trees(manifest: Manifest) -> None:
+    """Raises one of MALFORMED unless each value is well formed, with tensors of its own files."""
+    blank = torch.empty(0, device="cpu")
+
+    def fetch(key: str, path: Path) -> Tensor:
+        if key not in manifest.tensors or not key.startswith(f"{path[0]}/"):
+            raise ValueError(f"there is no tensor {key!r:.80} for {path[0]}")
+        return blank
+
+    for section, tree in manifest.trees():
+        decode(tree, (section,), fetch, filled=False)
+    for key in manifest.optimizer.outside if manifest.optimizer else ():
+        fetch(key, ("optimizer",))
 
 
 def tensor_key(tree: Tree) -> str | None:
@@ -129,7 +148,6 @@ def describe(path: Path) -> str:
 
 
 def _numeric(name: str) -> "np.dtype[Any]":
-    dtype = np.dtype(str(name))
-    if dtype.kind not in _NUMERIC:
+    if not re.fullmatch(f"[<>|][{_NUMERIC}][0-9]{{1,2}}", name):
         raise ValueError(f"{name!r:.40} is not a numeric dtype")
-    return dtype
+    return np.dtype(name)

@@ -1,22 +1,23 @@
 """Writes one of a checkpoint's data files, a chunk at a time."""
 
-import errno
+import fcntl
 import os
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from swapstore.aio.files import bypass_page_cache
+from swapstore import paths
+from swapstore.aio.files import bypass_page_cache, preallocate
 from swapstore.checkpoint import planes
 from swapstore.checkpoint.crew import Crew
-from swapstore.checkpoint.manifest import ALIGNMENT, DataFile, Part, Stored, checksum, name_of_dtype
+from swapstore.checkpoint.manifest import DataFile, Part, Stored, checksum, name_of_dtype
 from swapstore.checkpoint.spans import Span, Spans, identity_of, own_rows, require_plain_values
 from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import Path, describe
 from swapstore.paging import is_paged, tensorfile
 from swapstore.paging.shards import is_sharded, local_of
-from swapstore.sizes import MIB, round_up
+from swapstore.sizes import MIB
 
 CHUNK_BYTES = 4 * MIB
 
@@ -53,6 +54,7 @@ class FileWriter:
     def __init__(self, section: Section, compress: bool, team: Team) -> None:
         suffix = f"-{team.rank}" * (team.size > 1)
         self.name = f"{section.name}{suffix}.safetensors{'.zplanes' * compress}"
+        self.is_reserved = False
         self._compress = compress
         tensors = {
             name: local_of(tensor)
@@ -69,7 +71,7 @@ class FileWriter:
             if is_paged(tensor):
                 tensor._backing.before_reading()  # here, and not on several threads at once
             whole = section.tensors[name]
-            rows = list(own_rows(whole, name)[:2])
+            rows = own_rows(whole, name)[:2]
             self.index[f"{section.name}/{name}"] = Stored(
                 dtype=name_of_dtype(tensor.dtype),
                 shape=list(whole.shape),
@@ -81,17 +83,12 @@ class FileWriter:
 
     def reserve(self, fd: int) -> None:
         """Finds a full disk before any work is done. It also lets direct writes overlap."""
-        if self._compress:
-            return
-        try:
-            os.posix_fallocate(fd, 0, round_up(self.size, ALIGNMENT))
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
+        self.is_reserved = not self._compress and preallocate(fd, 0, self.size)
 
     def write(self, fd: int, crew: Crew) -> DataFile:
-        record = self._write_packed(fd, crew) if self._compress else self._write_plain(fd, crew)
-        os.fsync(fd)
+        """Without reserved space it only appends, which is all that some bucket mounts allow."""
+        record = self._write_direct(fd, crew) if self.is_reserved else self._append(fd, crew)
+        paths.sync(fd)
         return record
 
     def _gather(self, first: int, buffer: Tensor) -> Tensor:
@@ -99,24 +96,26 @@ class FileWriter:
         self._spans.transfer(first, chunk, loading=False)
         return chunk
 
-    def _write_plain(self, fd: int, crew: Crew) -> DataFile:
+    def _write_direct(self, fd: int, crew: Crew) -> DataFile:
         def write(first: int, buffer: Tensor) -> str:
-            chunk = self._gather(first, buffer)
-            digest = checksum(chunk.numpy().data)
-            _write_all(fd, buffer[: round_up(len(chunk), ALIGNMENT)].numpy().data, first)
-            crew.advance(len(chunk))
+            data = self._gather(first, buffer).numpy().data
+            digest = checksum(data)
+            _write_all(fd, data, first)
+            crew.advance(len(data))
             return digest
 
+        starts, flags = range(0, self.size, CHUNK_BYTES), fcntl.fcntl(fd, fcntl.F_GETFL)
         bypass_page_cache(fd)
-        checksums = list(crew.map(write, range(0, self.size, CHUNK_BYTES)))
-        os.ftruncate(fd, self.size)
+        checksums = list(crew.map(write, starts[:-1]))
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)  # the last chunk's length need not suit direct I/O
+        checksums += crew.map(write, starts[-1:])
         return DataFile(size=self.size, checksums=checksums)
 
-    def _write_packed(self, fd: int, crew: Crew) -> DataFile:
+    def _append(self, fd: int, crew: Crew) -> DataFile:
         def pack(first: int, buffer: Tensor) -> tuple[bytes, int, str]:
-            chunk = self._gather(first, buffer)
+            chunk = self._gather(first, buffer).numpy()
             width = self._commonest_width(first, first + len(chunk))
-            frame = planes.pack(chunk.numpy(), width)
+            frame = planes.pack(chunk, width) if self._compress else chunk.tobytes()
             crew.advance(len(chunk))
             return frame, width, checksum(frame)
 
@@ -125,8 +124,8 @@ class FileWriter:
             _write_all(fd, memoryview(frame), offset)
             offset += len(frame)
             checksums.append(digest)
-            frames.append([len(frame), width])
-        return DataFile(size=self.size, checksums=checksums, frames=frames)
+            frames.append((len(frame), width))
+        return DataFile(self.size, checksums, frames if self._compress else None)
 
     def _commonest_width(self, first: int, end: int) -> int:
         shares: dict[int, int] = {}
@@ -142,7 +141,7 @@ class FileWriter:
 
 def _as_safetensors_sees(tensor: Tensor) -> Tensor:
     """A dtype that safetensors lacks shows there as bytes."""
-    if tensor.dtype in tensorfile.DTYPES.values():
+    if tensorfile.can_hold(tensor):
         return tensor
     return torch.empty((*tensor.shape, tensor.itemsize), dtype=torch.uint8, device="meta")
 

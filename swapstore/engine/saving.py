@@ -12,7 +12,7 @@ from swapstore.engine import launching
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import logger
 from swapstore.paging import tensorfile
-from swapstore.paths import replacing
+from swapstore.paths import advice_for, replacing
 
 _LATEST = "latest"
 _MAX_TAG = 255
@@ -47,7 +47,7 @@ def note_latest(directory: folder.Location, tag: object) -> None:
         with replacing(latest) as file:
             file.write(str(tag).encode())
     except OSError as error:
-        raise StorageError(f"Cannot write {str(latest)!r}: {error}.") from error
+        raise StorageError(f"Cannot write {str(latest)!r}: {error}.{advice_for(error)}") from error
 
 
 def find(directory: folder.Location, tag: object) -> Path | None:
@@ -93,4 +93,4 @@ def _write(path: Path, weights: dict[str, Tensor]) -> None:
         else:
             pickles.write_file(weights, path)
     except OSError as error:
-        raise StorageError(f"Cannot write {str(path)!r}: {error}.") from error
+        raise StorageError(f"Cannot write {str(path)!r}: {error}.{advice_for(error)}") from error

@@ -16,7 +16,7 @@ from swapstore.engine.launching import world_size
 from swapstore.errors import ConfigError, CorruptionError, StorageError
 from swapstore.paging.backing import Backing, new_bytes
 from swapstore.paging.tensor import alias_like
-from swapstore.paging.tensorfile import DTYPES, LENGTH_BYTES
+from swapstore.paging.tensorfile import DTYPES, LENGTH_BYTES, PAIRED
 from swapstore.store import Store
 
 
@@ -96,5 +96,10 @@ def tensors_in(path: str) -> dict[str, SavedTensor]:
         if (dtype := DTYPES.get(entry["dtype"])) is None:
             raise ConfigError(f"{name} in {path} has dtype {entry['dtype']}, which is unsupported.")
         offset = LENGTH_BYTES + length + entry["data_offsets"][0]
-        tensors[name] = SavedTensor(path, opened, name, offset, tuple(entry["shape"]), dtype, dtype)
+        shape = entry["shape"]
+        if dtype == PAIRED:
+            shape[-1], odd = divmod(shape[-1], 2)
+            if odd:
+                raise ConfigError(f"{name} in {path} has rows of odd length, unlike torch's F4.")
+        tensors[name] = SavedTensor(path, opened, name, offset, tuple(shape), dtype, dtype)
     return tensors

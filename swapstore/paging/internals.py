@@ -299,3 +299,8 @@ def is_used_by_tensors(storage: torch.UntypedStorage) -> bool:
 def in_custom_backward() -> bool:
     """Whether this thread is inside the `backward` of a `torch.autograd.Function`."""
     return isinstance(_C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+
+
+def has_load_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether something may rewrite a `state_dict` before the optimizer loads it."""
+    return bool(vars(optimizer).get("_optimizer_load_state_dict_pre_hooks"))

@@ -28,15 +28,25 @@ DTYPES = {
     "F16": torch.float16,
     "U16": torch.uint16,
     "I16": torch.int16,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "F4": torch.float4_e2m1fn_x2,
     "BOOL": torch.bool,
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# torch counts its elements in pairs, and a header's last dimension counts them singly.
+PAIRED = torch.float4_e2m1fn_x2
 
 Metadata = Mapping[str, str] | None
+
+
+def can_hold(tensor: Tensor) -> bool:
+    return tensor.dtype in _NAMES and (tensor.dtype != PAIRED or tensor.dim() > 0)
 
 
 def write_file(
@@ -54,8 +64,11 @@ def to_bytes(tensors: Mapping[str, Tensor], metadata: Metadata = None) -> bytes:
 def pieces(tensors: Mapping[str, Tensor], metadata: Metadata) -> Iterator[bytes | memoryview]:
     """The file's contents. Each piece is valid until the next is asked for."""
     for name, tensor in tensors.items():
-        if tensor.dtype not in _NAMES:
-            raise ConfigError(f"{name} has dtype {tensor.dtype}, which is unsupported.")
+        if not can_hold(tensor):
+            raise ConfigError(
+                f"{name} has dtype {tensor.dtype} and shape {tuple(tensor.shape)}, which is "
+                "unsupported in safetensors. Convert it, or save a checkpoint."
+            )
         if not tensor.is_contiguous():
             raise ValueError(f"{name} is not contiguous. Call `.contiguous()` before saving it.")
     order = list(_NAMES)
@@ -81,9 +94,12 @@ def header(tensors: Mapping[str, Tensor], metadata: Metadata, alignment: int = 8
         entries["__metadata__"] = dict(metadata)
     offset = 0
     for name, tensor in tensors.items():
+        shape = list(tensor.shape)
+        if tensor.dtype == PAIRED:
+            shape[-1] *= 2
         entries[name] = {
             "dtype": _NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
+            "shape": shape,
             "data_offsets": [offset, offset + tensor.nbytes],
         }
         offset += tensor.nbytes

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from typing import Self
 
-from swapstore.aio.files import file_size_advice
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import logger, warn_once
+from swapstore.paths import file_size_advice
 from swapstore.sizes import MIB, format_size, round_up
 from swapstore.store.cgroups import read
 from swapstore.threads import start_thread

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Sequence
 
 from swapstore.aio import DRIVE_SHIFT, Failure, SwapFile
-from swapstore.aio.files import file_size_advice
 from swapstore.errors import CorruptionError, StorageError
+from swapstore.paths import file_size_advice
 from swapstore.sizes import format_size
 from swapstore.store.blocks import Segment
 from swapstore.store.ranges import Range, Ranges

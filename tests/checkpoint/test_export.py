@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 import safetensors.torch
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 from twins import language_model, train
 
 import swapstore
+from swapstore.hf.saved import tensors_in
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
@@ -54,8 +57,59 @@ def test_any_model_loads_it_strictly(open_store, path):
     swapstore.export_weights(path, run.model, dtype=torch.bfloat16)
     assert_same_state(run.state(), before)
     plain = Run(dtype=torch.bfloat16, seed=1).model
-    plain.load_state_dict(safetensors.torch.load_file(path / "model.safetensors"))
+    safetensors.torch.load_model(plain, path / "model.safetensors", strict=True)
     assert_same_weights(run.model.bfloat16(), plain)
+
+
+NARROW = ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"]
+
+
+def narrow_model(seed, store=None):
+    torch.manual_seed(seed)
+    model = nn.Module()
+    for name in NARROW:
+        codes = torch.randint(256, (300, 500), dtype=torch.uint8).view(getattr(torch, name))
+        model.register_parameter(name, nn.Parameter(codes, requires_grad=False))
+    return swapstore.offload(model, store) if store else model
+
+
+def bytes_of(weights):
+    return {
+        name: (tensor.dtype, tensor.shape, tensor.view(torch.uint8).numpy().tobytes())
+        for name, tensor in weights.items()
+    }
+
+
+@pytest.mark.parametrize("paged", [True, False])
+def test_the_narrowest_floats_are_exported_saved_and_loaded(open_store, path, tmp_path, paged):
+    store = open_store("256KiB") if paged else None
+    model, plain = narrow_model(0, store), narrow_model(0).state_dict()
+    swapstore.export_weights(tmp_path, model)
+    exported = tmp_path / "model.safetensors"
+    assert exported.read_bytes() == safetensors.torch.save(plain, {"format": "pt"})
+    assert {name: (t.dtype, t.shape) for name, t in tensors_in(str(exported)).items()} == {
+        name: (t.dtype, t.shape) for name, t in plain.items()
+    }
+    swapstore.save_checkpoint(path, model)
+    assert bytes_of(safetensors.torch.load_file(path / "model.safetensors")) == bytes_of(plain)
+    swapstore.load_checkpoint(path, other := narrow_model(1, store))
+    assert bytes_of(other.state_dict()) == bytes_of(plain)
+    swapstore.export_weights(tmp_path, model, dtype=torch.float32)
+    converted = {n: t if n.startswith("float4") else t.float() for n, t in plain.items()}
+    assert bytes_of(safetensors.torch.load_file(exported)) == bytes_of(converted)
+    if paged:
+        assert_went_to_disk(store)
+
+
+@pytest.mark.parametrize("build", [language_model, lambda: nn.Linear(100, 100)])
+def test_a_limit_on_file_size_is_named(path, build):
+    model, limits = build(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16 << 10, limits[1]))
+    try:
+        with pytest.raises(swapstore.StorageError, match=r"16 KiB \(`ulimit -f`\)"):
+            swapstore.export_weights(path, model)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_refusals(path):

@@ -1,0 +1,135 @@
+"""Checks a saved optimizer `state_dict` before anything is loaded. Each check raises ValueError."""
+
+import inspect
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swapstore.checkpoint.optimizers import by_index, kind_of
+from swapstore.optim import Adam, AdamW
+from swapstore.optim.adam import all_parameters
+from swapstore.optim.remainders import FINGERPRINT
+from swapstore.optim.state import MASTERS, MAXIMUM, MOMENTS
+from swapstore.paging import internals
+
+# What each of torch's optimizers keeps beside `step`, once a parameter has had one.
+_STATE = {
+    "Adadelta": ("square_avg", "acc_delta"),
+    "Adafactor": (),
+    "Adagrad": ("sum",),
+    "Adam": MOMENTS,
+    "Adamax": ("exp_avg", "exp_inf"),
+    "AdamW": MOMENTS,
+    "ASGD": ("eta", "mu", "ax"),
+    "NAdam": (*MOMENTS, "mu_product"),
+    "RAdam": MOMENTS,
+    "RMSprop": ("square_avg",),
+    "Rprop": ("prev", "step_size"),
+    "SparseAdam": MOMENTS,
+}
+_NUMBERS = {"step", "eta", "mu", "mu_product", FINGERPRINT}
+_MASTERS = {name for name, _ in MASTERS.values()}
+_PER_ELEMENT = {MAXIMUM, "grad_avg", "momentum_buffer", "variance"}.union(
+    _MASTERS, *_STATE.values()
+)
+_REAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def check(state_dict: Any, optimizer: Optimizer) -> None:
+    """As far as the optimizer is known: one that loads in a way of its own has to judge itself."""
+    cls = type(optimizer)
+    usual = cls.load_state_dict in (Optimizer.load_state_dict, Adam.load_state_dict)
+    if not usual or internals.has_load_pre_hooks(optimizer):
+        return
+    _check_layout(state_dict, optimizer)
+    kind = kind_of(optimizer)
+    if cls not in (Adam, AdamW, getattr(torch.optim, kind, None)):
+        return
+    settings = inspect.signature(getattr(torch.optim, kind)).parameters.keys() - {"params"}
+    for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
+        for name in settings & group.keys():
+            if not _can_replace(saved.get(name), group[name], name):
+                raise ValueError(f"the optimizer's {name} is {saved.get(name)!r:.40}")
+    for index, parameter in by_index(state_dict, optimizer).items():
+        if state := state_dict["state"].get(index):
+            _check_state(state, parameter, kind)
+
+
+def _check_layout(state_dict: Any, optimizer: Optimizer) -> None:
+    groups, states = state_dict["param_groups"], state_dict["state"]
+    sizes = [[len(group["params"]) for group in own] for own in (groups, optimizer.param_groups)]
+    if sizes[0] != sizes[1] or not isinstance(states, dict):
+        raise ValueError("the optimizer's state does not have the groups that its names have")
+    indices = [index for group in groups for index in group["params"]]
+    pairs = set(zip(indices, map(id, all_parameters(optimizer)), strict=True))
+    known = set(indices)
+    strays = [key for key in states if isinstance(key, Real) and key not in known]
+    if strays or len(pairs) != len(known) or {*map(type, indices)} - {int}:
+        raise ValueError("the optimizer's state is not numbered like its parameters")
+    for index in known & states.keys():
+        _refuse_arrays(states[index])
+        if not isinstance(states[index], dict) and isinstance(optimizer, torch.optim.Adam):
+            raise ValueError("the state of a parameter is not a dict")
+
+
+def _refuse_arrays(value: object) -> None:
+    if isinstance(value, np.ndarray):
+        raise ValueError("torch cannot load a numpy array as the state of a parameter")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_arrays(item)
+
+
+def _can_replace(saved: object, present: object, name: str) -> bool:
+    """Whether a setting has the right form. A flag may be missing, as in an older torch."""
+    if isinstance(present, tuple | list):
+        if not isinstance(saved, tuple | list) or len(saved) != len(present):
+            return False
+        # Adafactor's first eps may be None.
+        return all(_is_number(item) or (item is None and name == "eps") for item in saved)
+    if _is_number(present) and not isinstance(present, bool):
+        return _is_number(saved)
+    return saved is None or isinstance(saved, str) or _is_number(saved)
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        plain = value.dtype in (*_REAL, torch.int64, torch.int32) and not value.is_sparse
+        return plain and value.numel() == 1
+    if isinstance(value, np.ndarray):
+        return value.size == 1
+    return value.bit_length() < 64 if isinstance(value, int) else isinstance(value, Real | np.bool_)
+
+
+def _check_state(state: dict[Any, Any], parameter: Tensor, kind: str) -> None:
+    for name, value in state.items():
+        if not _fits(name, value, parameter):
+            raise ValueError(f"the optimizer's {name} does not fit its parameter")
+    if kind in _STATE:
+        if not float(state["step"]) >= 0:
+            raise ValueError("the optimizer's step is not a count")
+        needed = _STATE[kind]
+        if kind == "Adafactor":
+            needed = ("row_var", "col_var") if parameter.dim() > 1 else ("variance",)
+        if state["step"] and (missing := [name for name in needed if name not in state]):
+            raise ValueError(f"the optimizer's state lacks {missing[0]}")
+
+
+def _fits(name: object, value: object, parameter: Tensor) -> bool:
+    if name in _NUMBERS:
+        return _is_number(value)
+    shape = list(parameter.shape)
+    if name in ("row_var", "col_var"):
+        shape[-1 if name == "row_var" else -2] = 1
+    elif name not in _PER_ELEMENT or (name == "momentum_buffer" and value is None):
+        return True
+    if not isinstance(value, Tensor) or list(value.shape) != shape:
+        return False
+    if value.is_sparse and name != "momentum_buffer":
+        return False
+    usable = value.is_complex() if parameter.is_complex() else value.dtype in _REAL
+    return usable or value.dtype == parameter.dtype or name in _MASTERS
