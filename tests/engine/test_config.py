@@ -144,11 +144,12 @@ def test_bad_configs_name_the_key(config, words):
         ('{"a": 1, "a": 2}', "twice"),
         ('{\n"a": 1 /* open', "line 2"),
         ("", "no settings"),
+        ('```json\n{"a": 1}\n```', "outside the outer braces"),
         ('{"a":' * 40 + "1" + "}" * 40, "32 levels"),
         ("[" * 100_000, "32 levels"),
         (" " * 1_000_001, "limit"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_files_name_the_cause(tmp_path, text, words):
     (tmp_path / "config.json").write_text(text)

@@ -14,6 +14,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 
 _TOO_DEEP = f"The config is nested more than {MAX_DEPTH} levels deep."
+_OUTSIDE = "There is text outside the outer braces, such as a Markdown fence or a stray }"
 
 
 def read_config(source: object) -> dict[str, Any]:
@@ -44,9 +45,8 @@ def _parse(raw: bytes, name: str) -> Mapping[str, Any]:
         # DeepSpeed reads Hjson too, which allows comments and trailing commas.
         parsed = hjson.loads(_decode(raw), object_pairs_hook=_refuse_repeats)
     except hjson.HjsonDecodeError as error:
-        raise ConfigError(
-            f"{name}, line {error.lineno}: {error.msg.replace(' %r', '')}."
-        ) from error
+        cause = error.msg.replace(" %r", "").replace("Extra data", _OUTSIDE)
+        raise ConfigError(f"{name}, line {error.lineno}: {cause}.") from error
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
     except IndexError:
