@@ -27,6 +27,7 @@ from swapstore.paging.operands import (
     Kwargs,
     can_lease,
     cannot_resize,
+    map_tensors,
     run_leased,
     run_reading,
     tensors_in,
@@ -124,6 +125,8 @@ def _handler_on(device_type: str, operator: Operator) -> Handler:
         return _create
     if name.startswith(_LISTWISE):
         return functools.partial(one_by_one, compute, _page_result)
+    if "linalg_" in name and writes:
+        return functools.partial(_through_copies, compute)
     special = {
         aten.clone.default: _copy,
         aten._to_copy.default: _copy,
@@ -326,6 +329,20 @@ def _reduce_sparse_product(compute: Handler, operator: Operator, args: Args, kwa
     if dense.requires_grad:
         sparse = sparse.detach().requires_grad_()
     return compute(operator, (sparse, dense, *options), kwargs)
+
+
+def _through_copies(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Solvers may conjugate an `out=` by setting its flag, which a stand-in would not pass on."""
+    written = {name for _, name in internals.written_arguments(operator)}
+    outs = {name: out for name, out in kwargs.items() if name in written and is_paged(out)}
+    copies = {name: ordinary_copy(out, out.device) for name, out in outs.items()}
+    result = compute(operator, args, kwargs | copies)
+    for name, out in outs.items():
+        if copies[name].shape != out.shape:
+            raise cannot_resize(operator, out)
+        out.copy_(copies[name])
+    originals = {id(copies[name]): out for name, out in outs.items()}
+    return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _zero(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:

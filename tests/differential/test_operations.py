@@ -175,3 +175,18 @@ def test_other_subclasses_keep_their_composites(open_store):
     with torch._subclasses.FakeTensorMode():
         out = torch.empty(2, 4)
         assert torch.matmul(torch.ones(2, 3), torch.ones(3, 4), out=out) is out
+
+
+@pytest.mark.not_on("mock", reason="it has no solvers")
+def test_a_solver_that_conjugates_its_out(open_store):
+    def scenario(model):
+        matrix, right = torch.randn(2, 4, 4, dtype=torch.complex64)
+        outs = [block[0].bias.data.view(torch.complex64)[:16].view(4, 4) for block in model]
+        for out in outs[0], outs[1].mT:
+            torch.linalg.lu_solve(*torch.linalg.lu_factor(matrix), right, left=False, out=out)
+            yield out.resolve_conj().clone()
+            model[0][0].bias.data.zero_()  # torch leaves the conjugates in memory
+            model[1][0].bias.data.zero_()
+        yield model(torch.ones(64))
+
+    both_ways(open_store, lambda: stack(dense), lambda model: list(scenario(model)))
