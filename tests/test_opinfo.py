@@ -13,14 +13,14 @@ import pytest
 pytestmark = [pytest.mark.repeat, pytest.mark.timeout(1800)]
 
 PARTS = 4
-ROUNDING, REFUSED = "other rounding", "SwapError"
+ROUNDING, LAYOUT, REFUSED = "other rounding", "another layout", "SwapError"
 VALUES = ("forward", "inference", "into_out")
 GRADIENTS = ("backward", "backward_twice")
 
 # The operators, the ways of calling them, and what may differ.
 EXCEPTIONS = [
     # They resize the operand, which is refused.
-    ("resize_ resize_as_ addbmm", ["in_place"], REFUSED),
+    ("resize_ addbmm", ["in_place"], REFUSED),
     # For a subclass torch also computes the vectors, in case a gradient is wanted, and LAPACK
     # then takes another route to the values.
     ("linalg.svdvals linalg.eigvalsh", VALUES, ROUNDING),
@@ -29,6 +29,13 @@ EXCEPTIONS = [
     ("matmul __rmatmul__", VALUES, ROUNDING),
     # For a subclass torch uses formulas that do not branch on the values.
     ("prod masked.prod cumprod masked_fill", GRADIENTS, ROUNDING),
+    ("linalg.vander linalg.det", ["backward_twice"], ROUNDING),
+    # Those formulas, and one that does not work in place, give other strides.
+    ("linalg.det ormqr", ["backward_twice"], LAYOUT),
+    # By them the product of one element has a constant gradient, so the second derivative is
+    # None where a plain tensor's is a rounding error.
+    ("prod masked.prod", ["backward_twice"], LAYOUT),
+    ("prod masked.prod", ["backward_twice"], "other values"),
     # With the driver gelsy, two runs of plain torch differ too.
     ("linalg.lstsq linalg.lstsq.grad_oriented", VALUES + GRADIENTS, ROUNDING),
 ]
