@@ -43,11 +43,13 @@ SUITES = {
     "speed": [
         Case("fp32, 32 tokens", "512MiB", "deepspeed", 2.0),
         Case("fp32, 32 tokens", "2GiB", "deepspeed", 2.5),
-        Case("bf16, 8 tokens", "512MiB", "deepspeed", 1.8, "--dtype bf16 --tokens 8"),
         Case("fp32, 32 tokens, 4 micro-batches", "512MiB", "deepspeed", 1.5, "--accumulate 4"),
         Case("fp32, 512 tokens", "512MiB", "torch", 0.8, "--tokens 512"),
         Case("fp32, 1024 tokens", "512MiB", "torch", 0.9, "--tokens 1024"),
         Case("fp32, 32 tokens", "6GiB", "torch", 0.9),
+    ],
+    "bf16": [
+        Case("bf16, 8 tokens", "512MiB", "deepspeed --reflow", 1.8, "--dtype bf16 --tokens 8"),
     ],
     "service": [Case("fp32, 32 tokens", "512MiB", "swapstore", 0.85, system="service")],
     "budget": [Case("fp32, 32 tokens", f"{mib}MiB") for mib in (128, 512, 1024, 2048, 4096)],

@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PEER_NAMES = {"deepspeed": "DeepSpeed", "torch": "PyTorch in RAM", "swapstore": "Embedded"}
+PEER_NAMES = {
+    "deepspeed": "DeepSpeed",
+    "deepspeed --reflow": "DeepSpeed with Reflow",
+    "torch": "PyTorch in RAM",
+    "swapstore": "Embedded",
+}
 
 
 class Row(NamedTuple):
@@ -20,7 +25,7 @@ class Row(NamedTuple):
 
 
 def publish(suite: str, rows: list[Row], steps: int, device: str) -> str:
-    packages = ["torch", *{"deepspeed"} & {row.peer_name for row in rows}]
+    packages = ["torch", *{"deepspeed"} & {str(row.peer_name).split()[0] for row in rows}]
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     method = f"Medians over the runs, of {steps - 2} timed steps each; {machine()}; {versions}."
     cells = [_cells(suite, row) for row in rows]

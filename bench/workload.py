@@ -40,6 +40,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--device-memory", help="swapstore's budget on the GPU")
     parser.add_argument("--sub-group", type=float, default=1e7, help="DeepSpeed's sub_group_size")
+    parser.add_argument("--reflow", action="store_true", help="DeepSpeed's fastest 16-bit mode")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the drive to measure")
     return parser.parse_args()
 
@@ -136,6 +137,9 @@ def on_deepspeed(options: argparse.Namespace, folder: str):
     largest = VOCABULARY * options.hidden
     zero["offload_param"] |= {"max_in_cpu": 0, "buffer_size": largest, "buffer_count": 16}
     zero["offload_optimizer"] |= {"pipeline_read": True, "pipeline_write": True, "buffer_count": 12}
+    if options.reflow:
+        zero["reflow"] = {}
+        config["timers"] = {"throughput": {"enabled": False}}  # which needs a GPU under Reflow
     with deepspeed.zero.Init(config_dict_or_path=config):
         model = make_model(options, lambda p: deepspeed.zero.GatheredParameters(p, modifier_rank=0))
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
