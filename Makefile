@@ -44,6 +44,7 @@ test: $(VENV)/.installed-dev
 	$(if $(ARGS),,$(PYTEST) -m mock tests/device)
 
 test-all: test test-lowest
+	@sh scripts/system-packages.sh $(BIN)/python test-all
 	$(PYTEST) -m "repeat and not (mock or gpu)"
 	$(PYTEST) -m mock
 

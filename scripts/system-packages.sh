@@ -4,7 +4,7 @@
 set -eu
 
 python=${1:-python3}
-purpose=${2:-} # "test", "bench" or "sanitize" adds what that target needs
+purpose=${2:-} # "test", "test-all", "bench" or "sanitize" adds what that target needs
 
 has() { command -v "$1" >/dev/null 2>&1; }
 python_can() { "$python" -c "$1" >/dev/null 2>&1; }
@@ -42,6 +42,9 @@ missing_packages() {
         has git || printf ' git'
         has qemu-aarch64 || printf ' qemu-user'
         has aarch64-linux-gnu-gcc || printf ' gcc-aarch64-linux-gnu libc6-dev-arm64-cross'
+    fi
+    if [ "$purpose" = test-all ]; then
+        has mpirun.openmpi || printf ' openmpi-bin'
     fi
     if [ "$purpose" = bench ]; then
         has fio || printf ' fio'
