@@ -167,7 +167,8 @@ def zero_init_writes_one_copy_and_weights_can_be_gathered(folder):
     engine.save_16bit_model(folder)
     swapstore.export_weights(folder, model)
     assert_matches(model, torch.load(folder / "pytorch_model.bin"))
-    assert_matches(model, safetensors.torch.load_file(folder / "model.safetensors"))
+    safetensors.torch.load_model(exported := Net(seed=7), folder / "model.safetensors")
+    assert_matches(model, exported)
 
 
 @scenario
