@@ -11,8 +11,8 @@ from device_twin import Twin
 
 import swapstore
 from swapstore.paging import device
-from swapstore.paging.backing import copy_limit
 from swapstore.paging.device.tier import Tier
+from swapstore.paging.storage import copy_limit
 from swapstore.store.residency import Residency
 
 # They take minutes, so they start first.
@@ -103,7 +103,7 @@ ON_ACCELERATORS = [
 
 
 @pytest.fixture(params=["twin", *ON_ACCELERATORS])
-def card(request, monkeypatch):
+def accelerator(request, monkeypatch):
     """A device with a tier, which is torch's default device for the test.
 
     "twin" gives the CPU a tier. "mock" is the same twin under another device's label.
@@ -113,7 +113,7 @@ def card(request, monkeypatch):
 
 @pytest.fixture(params=["pool", "twin", "service", *ON_ACCELERATORS])
 def anywhere(request, monkeypatch):
-    """As `card`, and also the plain CPU, which computes in its own pool or the service's."""
+    """As `accelerator`, and also the plain CPU, which computes in its own pool or the service's."""
     yield from _computing_on(request, monkeypatch)
 
 
@@ -138,7 +138,7 @@ def _computing_on(request, monkeypatch):
         monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
 
-    # By default as large as the pool, so that a test pages on the card if it does in the pool.
+    # By default as large as the pool, so that a test pages on the device if it does in the pool.
     def sized_tier(blocks, backend, budget, **options):
         return Tier(blocks, backend, budget or copy_limit(blocks), **options)
 

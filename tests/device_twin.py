@@ -2,7 +2,7 @@
 
 It has memory of its own, which is poisoned when it is allocated and when it is released, and its
 copies run late, on their own threads. So a missing wait gives NaNs on any machine. Kernels really
-run at once, but a copy that would have raced one on a real card moves poison instead.
+run at once, but a copy that would have raced one on a real device moves poison instead.
 """
 
 import ctypes
@@ -90,11 +90,11 @@ class Twin:
         event.synchronize()
 
     def copy(self, target, source, uploading, after):
-        host, card = (source, target) if uploading else (target, source)
+        host, device = (source, target) if uploading else (target, source)
         assert self.registered is None or host.data_ptr() in self.registered
         event = Event()
         with self._lock:
-            self._lanes[uploading].put((target, source, card, after, event))
+            self._lanes[uploading].put((target, source, device, after, event))
             if uploading not in self._running:
                 self._running.add(uploading)
                 threading.Thread(target=self._drain, args=(uploading,), daemon=True).start()
@@ -107,7 +107,7 @@ class Twin:
         chance, lane = random.Random(), self._lanes[uploading]
         while True:
             try:
-                target, source, card, after, event = lane.get(timeout=0.05)
+                target, source, device, after, event = lane.get(timeout=0.05)
             except queue.Empty:
                 with self._lock:
                     if lane.empty():
@@ -115,11 +115,11 @@ class Twin:
                         return
                 continue
             time.sleep(self.delay * chance.uniform(0.25, 1))
-            if after.serial > self._last_write.get(id(card), -1):
+            if after.serial > self._last_write.get(id(device), -1):
                 ctypes.memmove(self._address(target), self._address(source), len(target))
             else:
                 self._poison(target)
-            del target, source, card
+            del target, source, device
             event.done.set()
 
     def _poison(self, memory):

@@ -11,7 +11,7 @@ def assert_went_to_disk(store, at_least=1):
     assert stats.read_bytes >= at_least, stats
 
 
-def settled(store):
+def final_stats(store):
     """The counters, once no request is in flight."""
     blocks = engine_of(store)
     with blocks.monitor:

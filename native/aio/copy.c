@@ -37,39 +37,39 @@ static void copy_past_cache(char *to, const char *from, size_t size) {
 }
 
 struct pass {
-    const struct sw_intake *intake;
+    const struct sw_copy_pass *copy;
     _Atomic uint64_t next;
 };
 
-static void take_piece(const struct sw_intake *intake, uint64_t at, size_t size) {
-    char *from = (char *)intake->source + at;
-    char *to = (char *)intake->target + at;
-    if (intake->target && intake->size >= PARALLEL_FROM)
+static void take_piece(const struct sw_copy_pass *copy, uint64_t at, size_t size) {
+    char *from = (char *)copy->source + at;
+    char *to = (char *)copy->target + at;
+    if (copy->target && copy->size >= PARALLEL_FROM)
         copy_past_cache(to, from, size);
-    else if (intake->target)
+    else if (copy->target)
         memcpy(to, from, size);
-    for (size_t done = 0; intake->sums && done < size; done += intake->page_size)
-        ((uint32_t *)intake->sums)[(at + done) / intake->page_size] = sw_checksum(
-            from + done, size - done < intake->page_size ? size - done : intake->page_size);
-    if (intake->kernel)
-        ((sw_kernel)intake->kernel)((const void *)intake->arguments, (void *[]){from}, at, size);
+    for (size_t done = 0; copy->sums && done < size; done += copy->page_size)
+        ((uint32_t *)copy->sums)[(at + done) / copy->page_size] = sw_checksum(
+            from + done, size - done < copy->page_size ? size - done : copy->page_size);
+    if (copy->kernel)
+        ((sw_kernel)copy->kernel)((const void *)copy->arguments, (void *[]){from}, at, size);
 }
 
 static void take_stretches(void *argument) {
     struct pass *pass = argument;
-    uint64_t size = pass->intake->size, first;
+    uint64_t size = pass->copy->size, first;
     while ((first = atomic_fetch_add(&pass->next, STRETCH)) < size)
         for (uint64_t at = first; at < first + STRETCH && at < size; at += SW_PIECE)
-            take_piece(pass->intake, at, size - at < SW_PIECE ? size - at : SW_PIECE);
+            take_piece(pass->copy, at, size - at < SW_PIECE ? size - at : SW_PIECE);
 #if defined(__x86_64__)
     _mm_sfence();
 #endif
 }
 
-void sw_take_in(const struct sw_intake *intake) {
-    struct pass pass = {intake, 0};
-    if (intake->parallel && intake->size >= PARALLEL_FROM)
-        ((sw_gomp_parallel)intake->parallel)(take_stretches, &pass, 0, 0);
+void sw_copy_and_checksum(const struct sw_copy_pass *copy) {
+    struct pass pass = {copy, 0};
+    if (copy->parallel && copy->size >= PARALLEL_FROM)
+        ((sw_gomp_parallel)copy->parallel)(take_stretches, &pass, 0, 0);
     else
         take_stretches(&pass);
 }

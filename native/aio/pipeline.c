@@ -89,9 +89,9 @@ static struct job_list *queue_of(struct sw_pipeline *pipeline, const struct sw_j
 /* Where byte `at` of an operand lies on disk. */
 static uint64_t locate(const struct sw_settings *settings, const struct sw_operand *operand,
                        uint64_t at, uint32_t *drive) {
-    uint64_t place = ((const uint64_t *)operand->places)[at / settings->shard_size];
+    uint64_t place = ((const uint64_t *)operand->places)[at / settings->request_size];
     *drive = (uint32_t)(place >> SW_DRIVE_SHIFT);
-    return (place & ((1ull << SW_DRIVE_SHIFT) - 1)) + at % settings->shard_size;
+    return (place & ((1ull << SW_DRIVE_SHIFT) - 1)) + at % settings->request_size;
 }
 
 static void fail(struct sw_pipeline *pipeline, struct sw_job *job, int error, unsigned operand,
@@ -195,7 +195,7 @@ static void start_chunk(struct sw_pipeline *pipeline, struct sw_job *job, struct
     uint32_t widest = 1;
     for (unsigned i = 0; i < job->operand_count; i++)
         widest = job->operands[i].width > widest ? job->operands[i].width : widest;
-    uint64_t elements = pipeline->settings.shard_size / widest;
+    uint64_t elements = pipeline->settings.request_size / widest;
 
     struct chunk *chunk = pipeline->spare_chunks;
     pipeline->spare_chunks = chunk->next;
@@ -323,7 +323,7 @@ int sw_pipeline_open(struct sw_pipeline **opened, const struct sw_settings *sett
     }
     for (uint64_t i = 0; !error && i < settings->staging_slots; i++)
         pipeline->spare_slots[pipeline->spare_slot_count++] =
-            (char *)settings->staging + i * (settings->shard_size + settings->padding);
+            (char *)settings->staging + i * (settings->request_size + settings->padding);
     if (!error && settings->drive_count)
         error = sw_ring_open(&pipeline->ring, settings->library, settings->queue_depth,
                              settings->alignment, request_completed, pipeline);

@@ -1,7 +1,7 @@
 /* A pipeline runs jobs: read, verify, run a kernel, checksum, write. Each stage is optional.
  *
  * A job covers a range of elements in up to six operands. It is cut into chunks, each at most one
- * *shard* (one request) of every operand, and many chunks are at different stages at once. An
+ * *request* (one read or write) of every operand, and many chunks are at different stages at once. An
  * operand without memory of its own passes through the staging buffers. Checksums are kept per
  * *page*, which is small enough that verifying, computing and summing share one trip to RAM.
  *
@@ -27,7 +27,7 @@ enum {
 
 struct sw_operand {
     uintptr_t memory; /* the operand's first byte, aligned if it is read or written; 0 to stage */
-    uintptr_t places; /* uint64_t per shard: drive << SW_DRIVE_SHIFT | file offset */
+    uintptr_t places; /* uint64_t per request: drive << SW_DRIVE_SHIFT | file offset */
     uintptr_t sums;   /* uint32_t per page */
     uint32_t width;   /* bytes per element; within a job, the widest is at most twice the least */
     uint32_t flags;
@@ -63,8 +63,8 @@ struct sw_settings {
     const char *library; /* libaio's shared object, or NULL for threads */
     int fds[SW_MAX_DRIVES];
     uint32_t drive_count, queue_depth, workers;
-    uint32_t alignment, page_size, shard_size; /* powers of two; a shard is two pages or more */
-    uintptr_t staging; /* `staging_slots` shards: at least SW_MAX_OPERANDS, or none */
+    uint32_t alignment, page_size, request_size; /* powers of two; a request is two pages or more */
+    uintptr_t staging; /* `staging_slots` requests: at least SW_MAX_OPERANDS, or none */
     uint32_t staging_slots;
     uint32_t padding; /* after each of them; a multiple of the alignment */
 };
@@ -120,7 +120,7 @@ void sw_batch_kernel(const void *arguments, void *const *operands, uint64_t firs
 /* One pass over memory that copies it, notes its checksums and shows it to a kernel, a piece at a
  * time. Each of the three is left out if its address is 0. It returns when all is done. */
 enum { SW_PIECE = 65536 };
-struct sw_intake {
+struct sw_copy_pass {
     uintptr_t source, target;
     uint64_t size;
     uintptr_t sums;
@@ -130,7 +130,7 @@ struct sw_intake {
      * each operation, so borrowing them is quick, and any other helper would compete with them. */
     uintptr_t parallel;
 };
-void sw_take_in(const struct sw_intake *intake);
+void sw_copy_and_checksum(const struct sw_copy_pass *copy);
 
 /* The alignment that direct I/O on `fd` needs, or 0 if the kernel does not say. */
 uint32_t sw_direct_alignment(int fd);

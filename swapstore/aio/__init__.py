@@ -1,7 +1,7 @@
 """Asynchronous direct I/O: swap files, and the native pipeline that reads and writes them."""
 
+from swapstore.aio.copying import copy_and_checksum
 from swapstore.aio.files import SwapFile
-from swapstore.aio.intake import take_in
 from swapstore.aio.openmp import await_input
 from swapstore.aio.pipeline import (
     DRIVE_SHIFT,
@@ -36,6 +36,6 @@ __all__ = [
     "Pipeline",
     "SwapFile",
     "await_input",
+    "copy_and_checksum",
     "copy_kernel",
-    "take_in",
 ]

@@ -38,7 +38,7 @@ Job = Any
 class Geometry:
     alignment: int
     page_size: int
-    shard_size: int
+    request_size: int
     staging_slots: int
     queue_depth: int
     # Left after large buffers. On huge pages, operands at equal offsets from a power of two fight
@@ -47,7 +47,7 @@ class Geometry:
 
     @property
     def staging_bytes(self) -> int:
-        return self.staging_slots * (self.shard_size + self.padding)
+        return self.staging_slots * (self.request_size + self.padding)
 
 
 class Kernel(NamedTuple):

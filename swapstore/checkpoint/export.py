@@ -13,18 +13,18 @@ from torch.optim import Optimizer
 
 from swapstore import paths
 from swapstore.checkpoint import folder, names, optimizers
-from swapstore.checkpoint.crew import needing_memory
-from swapstore.checkpoint.gathering import exportable, gathered
 from swapstore.checkpoint.manifest import name_of_dtype
-from swapstore.checkpoint.spans import identity_of, require_plain_values
-from swapstore.checkpoint.team import Team
+from swapstore.checkpoint.spans import require_plain_values
+from swapstore.checkpoint.workers import needing_memory
+from swapstore.distributed.gathering import gathered
+from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError
 from swapstore.optim import Adam
 from swapstore.optim.state import master_of
-from swapstore.paging import is_paged, tensorfile
-from swapstore.paging.boxes import boxes_of
-from swapstore.paging.shards import local_of, sharded_like
-from swapstore.paging.tensor import alias_like
+from swapstore.paging import identity_of, is_paged, paged_zeros
+from swapstore.paging.files import tensorfile
+from swapstore.paging.layouts import tiles_of
+from swapstore.paging.shards import is_sharded, local_of, sharded_like
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -62,9 +62,9 @@ def export_weights(
                 local = _convert(local_of(tensor), dtype if converts else None, masters)
                 exported[identity] = sharded_like(local, tensor)
             weights[name] = exported[identity]
-    team, weights = Team.of(model), gathered(weights)
-    with team.agreeing(), needing_memory("export the weights"):
-        if team.rank == 0:
+    ranks, weights = Ranks.of(model), gathered(weights)
+    with ranks.fail_together(), needing_memory("export the weights"):
+        if ranks.rank == 0:
             _write(target, model, weights, dtype)
 
 
@@ -114,14 +114,11 @@ def _convert(tensor: Tensor, dtype: torch.dtype | None, state: Mapping[str, Any]
     if dtype is None and tensor.is_contiguous():
         return tensor
     layout = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
-    if is_paged(tensor):
-        result: Tensor = alias_like(
-            tensor._backing.derive(layout.nbytes, "a copy of", "copies"), layout
-        )
-    else:
-        result = torch.empty_like(layout, device="cpu")
-    for box in boxes_of(result):
-        result[box] = master_of(tensor, state, box)
+    result = (
+        paged_zeros(tensor, layout) if is_paged(tensor) else torch.empty_like(layout, device="cpu")
+    )
+    for tile in tiles_of(result):
+        result[tile] = master_of(tensor, state, tile)
     return result
 
 
@@ -133,3 +130,16 @@ def _with_dtype(settings: dict[str, Any], name: str) -> dict[str, Any]:
         elif isinstance(value, dict) and key.endswith("config"):
             _with_dtype(value, name)
     return settings
+
+
+def exportable(model: nn.Module, with_frozen: bool = True) -> dict[str, Tensor]:
+    """The tensors of its state. Of a PEFT model's base, only what an adapter's files may hold."""
+    state = names.state_of(model, with_frozen)
+    adapters = set(getattr(model, "peft_config", ())) if hasattr(model, "get_base_model") else set()
+
+    def is_wanted(name: str, tensor: Tensor) -> bool:
+        if not (adapters and is_sharded(tensor) and names.is_frozen(tensor)):
+            return True
+        return bool(adapters & {*name.split(".")}) or "embed" in name or "lm_head" in name
+
+    return {n: t for n, t in state.items() if isinstance(t, Tensor) and is_wanted(n, t)}

@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swapstore.checkpoint import folder, names, optimizer_checks, optimizers, randomness
-from swapstore.checkpoint.crew import needing_memory
 from swapstore.checkpoint.manifest import Manifest, OptimizerRecord, Tree
 from swapstore.checkpoint.reader import interpreting, reading
-from swapstore.checkpoint.spans import identity_of, require_plain_values
+from swapstore.checkpoint.spans import require_plain_values
 from swapstore.checkpoint.targets import Mismatch, Targets
-from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import Path, decode, tensor_key
+from swapstore.checkpoint.workers import needing_memory
+from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, SwapError, first_few
 from swapstore.optim import Adam
 from swapstore.optim.adam import all_parameters
-from swapstore.paging.unfinished import unfinished_steps
+from swapstore.paging import identity_of
+from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.store import signals
 
 # Which of the model's tensors a checkpoint may lack. With "any" it may also have more.
@@ -49,37 +50,39 @@ def load(
     check_extra: Callable[[Any], None] = lambda extra: None,
 ) -> Any:
     """`check_extra` may raise `Mismatch`, and then nothing has changed."""
-    team = Team.of(model)
+    ranks = Ranks.of(model)
     with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
-        with team.agreeing():
+        with ranks.fail_together():
             optimizers.check_arguments(model, optimizer)
             reader = stack.enter_context(reading(path))
             with _refusing(reader.path):
-                plan = _Plan(reader.manifest, names.unwrapped(model), optimizer, missing, team.rank)
+                plan = _Plan(
+                    reader.manifest, names.unwrapped(model), optimizer, missing, ranks.rank
+                )
         targets = plan.targets
         fresh, again = reader.chunks_of(targets.fresh), reader.chunks_of(targets.live)
         # Each rank checks what it needs, and its share of what no rank does.
-        answers = team.exchange((reader.manifest.id, fresh + again))
+        answers = ranks.exchange((reader.manifest.id, fresh + again))
         if len({checkpoint_id for checkpoint_id, _ in answers}) > 1:
             raise ConfigError(f"The ranks see different checkpoints at {str(reader.path)!r}.")
         unclaimed = set(reader.all_chunks()).difference(*(chunks for _, chunks in answers))
-        checked = sorted({*fresh, *again, *sorted(unclaimed)[team.rank :: team.size]})
+        checked = sorted({*fresh, *again, *sorted(unclaimed)[ranks.rank :: ranks.size]})
         # The threads have to end before a failure spoils their targets.
         overwriting = stack.enter_context(contextlib.ExitStack())
-        crew = stack.enter_context(reader.working("Loading", checked + again))
-        with team.agreeing():
-            reader.read(checked, targets.fresh, crew)
+        workers = stack.enter_context(reader.working("Loading", checked + again))
+        with ranks.fail_together():
+            reader.read(checked, targets.fresh, workers)
             with _refusing(reader.path):
                 values = plan.decode()
                 check_extra(values["extra"])
-        with team.agreeing():
+        with ranks.fail_together():
             if isinstance(optimizer, Adam):
                 optimizer._expect_new_weights()
             overwriting.enter_context(targets.overwriting())
-            reader.read(again, targets.live, crew)
+            reader.read(again, targets.live, workers)
             with _installing(reader.path):
                 plan.install(values)
-    if with_randomness and team.rank < len(reader.manifest.random):
+    if with_randomness and ranks.rank < len(reader.manifest.random):
         randomness.restore(values["random"])
     return values["extra"]
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from swapstore import internals
 from swapstore.checkpoint.optimizers import by_index, kind_of
 from swapstore.optim import Adam, AdamW
 from swapstore.optim.adam import all_parameters
 from swapstore.optim.remainders import FINGERPRINT
 from swapstore.optim.state import MASTERS, MAXIMUM, MOMENTS
-from swapstore.paging import internals
 
 # What each of torch's optimizers keeps beside `step`, once a parameter has had one.
 _STATE = {

@@ -11,8 +11,9 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from swapstore.checkpoint.spans import Span, Spans, identity_of, require_plain_values
-from swapstore.paging.backing import new_bytes, tile_ranges
+from swapstore.checkpoint.spans import Span, Spans, require_plain_values
+from swapstore.paging import identity_of
+from swapstore.paging.layouts import new_bytes, tile_ranges
 from swapstore.paths import replacing
 
 # A zip record has a header before its bytes, perhaps a descriptor after them, and an entry in the

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from swapstore.aio.files import bypass_page_cache
 from swapstore.checkpoint import folder, planes
-from swapstore.checkpoint.crew import Crew, needing_memory, working
 from swapstore.checkpoint.manifest import ALIGNMENT, NAME, Manifest, Part, Stored, checksum
-from swapstore.checkpoint.spans import Span, Spans, is_flat, memory_of, own_rows
+from swapstore.checkpoint.spans import Span, Spans, is_flat, own_rows
 from swapstore.checkpoint.values import MALFORMED, check_trees
+from swapstore.checkpoint.workers import ChunkWorkers, needing_memory, working
 from swapstore.errors import CorruptionError, StorageError, SwapError, first_few
+from swapstore.paging import memory_of
 from swapstore.paging.shards import local_of
 from swapstore.sizes import round_up
 
@@ -37,7 +38,7 @@ class Reader:
 
     def working(
         self, verb: str, chunks: Sequence[Chunk]
-    ) -> contextlib.AbstractContextManager[Crew]:
+    ) -> contextlib.AbstractContextManager[ChunkWorkers]:
         total = sum(map(self._length_of, chunks))
         label = f"{verb} {self.path.name}"
         return working(label, total, self.manifest.chunk_bytes, bool(self._frame_offsets))
@@ -57,7 +58,10 @@ class Reader:
         return sorted(chunks)
 
     def read(
-        self, chunks: Sequence[Chunk], targets: Mapping[str, Sequence[Tensor]], crew: Crew
+        self,
+        chunks: Sequence[Chunk],
+        targets: Mapping[str, Sequence[Tensor]],
+        workers: ChunkWorkers,
     ) -> None:
         """Checks the chunks, and copies each key's bytes in them to its targets."""
         # One key has several targets where weights that were tied no longer are.
@@ -80,9 +84,9 @@ class Reader:
                 raise StorageError(f"Cannot read {str(self.path / name)!r}: {error}.") from error
             for layer in spans:
                 layer[name].transfer(first, buffer[:length], loading=True)
-            crew.advance(length)
+            workers.advance(length)
 
-        for _ in crew.map(read, chunks):
+        for _ in workers.map(read, chunks):
             pass
 
     def _length_of(self, chunk: Chunk) -> int:
@@ -171,6 +175,6 @@ def verify(location: folder.Location) -> Manifest:
     """Reads all of a checkpoint, and raises if any of it is damaged."""
     with reading(location) as reader:
         chunks = reader.all_chunks()
-        with reader.working("Verifying", chunks) as crew:
-            reader.read(chunks, {}, crew)
+        with reader.working("Verifying", chunks) as workers:
+            reader.read(chunks, {}, workers)
         return reader.manifest

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from swapstore import paths
 from swapstore.checkpoint import commit, folder, names, optimizers, randomness, writer
-from swapstore.checkpoint.crew import needing_memory, working
 from swapstore.checkpoint.manifest import (
     DataFile,
     Manifest,
@@ -24,14 +23,14 @@ from swapstore.checkpoint.manifest import (
     Tree,
     serialize,
 )
-from swapstore.checkpoint.team import Team
 from swapstore.checkpoint.values import Path, encode
+from swapstore.checkpoint.workers import needing_memory, working
 from swapstore.checkpoint.writer import FileWriter, Section
+from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError, SwapError
 from swapstore.optim.adam import all_parameters
-from swapstore.paging import is_paged
-from swapstore.paging.shards import local_of
-from swapstore.paging.unfinished import unfinished_steps
+from swapstore.paging import finish_updates
+from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.sizes import format_size
 from swapstore.store import signals
 
@@ -68,25 +67,27 @@ def save(
     with_gradients: bool = False,
     with_frozen: bool = True,
 ) -> None:
-    team = Team.of(model)
-    with team.agreeing(), needing_memory("save a checkpoint"):
+    ranks = Ranks.of(model)
+    with ranks.fail_together(), needing_memory("save a checkpoint"):
         path = folder.resolve(location)
-        sections, fields = _collect(model, optimizer, extra, with_gradients, with_frozen, team.rank)
-        files = [FileWriter(section, bool(compress), team) for section in sections]
+        sections, fields = _collect(
+            model, optimizer, extra, with_gradients, with_frozen, ranks.rank
+        )
+        files = [FileWriter(section, bool(compress), ranks) for section in sections]
         files = [file for file in files if file.index or file is files[0]]
     explaining = functools.partial(_explaining, path, sum(f.size for f in files), bool(compress))
 
     with explaining(), contextlib.ExitStack() as publishing:
-        with team.agreeing(), explaining():
-            opened = None if team.rank else publishing.enter_context(commit.drafting(path))
-        draft = team.exchange(opened)[0]
+        with ranks.fail_together(), explaining():
+            opened = None if ranks.rank else publishing.enter_context(commit.drafting(path))
+        draft = ranks.exchange(opened)[0]
         assert draft
-        with team.agreeing(), explaining():
+        with ranks.fail_together(), explaining():
             written = _write(draft, files, f"Saving {path.name}")
         index = [pair for file in files for pair in file.index.items()]
-        shares = team.exchange((written, index, fields.pop("random")))
-        with team.agreeing(), explaining():
-            if team.rank == 0:
+        shares = ranks.exchange((written, index, fields.pop("random")))
+        with ranks.fail_together(), explaining():
+            if ranks.rank == 0:
                 with publishing:
                     draft.commit(serialize(_manifest_of(draft, shares, fields)))
                 with folder.opened(path):
@@ -105,8 +106,7 @@ def _collect(
     optimizers.check_arguments(model, optimizer)
     model = names.unwrapped(model)
     state = names.state_of(model, with_frozen)
-    for blocks in {p._backing.blocks for p in map(local_of, model.parameters()) if is_paged(p)}:
-        blocks.finish_updates()
+    finish_updates(model.parameters())
     if optimizer in unfinished_steps:
         raise SwapError(
             "Nothing was saved: the optimizer's last step was cut short, and may have changed "
@@ -138,8 +138,8 @@ def _write(draft: commit.Draft, files: list[FileWriter], label: str) -> dict[str
             file.reserve(fd)
         total = sum(file.size for file in files)
         copying = not all(file.is_reserved for file in files)
-        with working(label, total, writer.CHUNK_BYTES, copying) as crew:
-            return {file.name: file.write(fd, crew) for file, fd in descriptors.items()}
+        with working(label, total, writer.CHUNK_BYTES, copying) as workers:
+            return {file.name: file.write(fd, workers) for file, fd in descriptors.items()}
 
 
 def _manifest_of(draft: commit.Draft, shares: list[_Share], fields: dict[str, Any]) -> Manifest:

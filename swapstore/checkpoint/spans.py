@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from swapstore import internals
 from swapstore.errors import ConfigError
-from swapstore.paging import internals, is_paged
-from swapstore.paging.layouts import byte_range
+from swapstore.paging import is_paged, memory_of, read_bytes, write_bytes
 from swapstore.paging.shards import Rows, is_sharded, local_of, rows_of
 
 # Operations on paged tensors change their bookkeeping, which plain transfers do not.
@@ -70,20 +70,6 @@ def require_plain_values(tensor: Tensor, name: str) -> None:
             raise ConfigError(f"A checkpoint cannot hold {name}: it is {problem}.")
 
 
-def identity_of(tensor: Tensor) -> object:
-    """Equal for tensors that are the same elements of the same memory, as tied weights are."""
-    tensor = local_of(tensor)
-    if not tensor.numel():
-        return id(tensor)
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-    return memory_of(tensor), *layout, tensor.is_conj(), tensor.is_neg()
-
-
-def memory_of(tensor: Tensor) -> object:
-    tensor = local_of(tensor)
-    return tensor._backing if is_paged(tensor) else internals.storage_key(tensor)
-
-
 def own_rows(tensor: Tensor, name: str) -> Rows:
     """Those that this rank has."""
     if is_sharded(tensor):
@@ -96,11 +82,9 @@ def is_flat(tensor: Tensor) -> bool:
 
 
 def _transfer(tensor: Tensor, first: int, raw: Tensor, loading: bool, direct: bool) -> None:
-    if direct and is_paged(tensor) and tensor._backing.loan is None:
-        start = byte_range(tensor)[0] + first
-        move = tensor._backing.write if loading else tensor._backing.read
-        move(start, start + len(raw), raw, cache=False)
-    elif direct and tensor.is_cpu and not is_paged(tensor):
+    if direct and is_paged(tensor):
+        (write_bytes if loading else read_bytes)(tensor, first, raw)
+    elif direct and tensor.is_cpu:
         ends = tensor.data_ptr() + first, raw.data_ptr()
         ctypes.memmove(ends[not loading], ends[loading], len(raw))
     else:

@@ -5,19 +5,17 @@ A *live* one belongs to the model or the optimizer, and is overwritten only afte
 """
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from swapstore.checkpoint.manifest import Stored
-from swapstore.checkpoint.spans import identity_of, memory_of, require_plain_values
-from swapstore.errors import BudgetError, StorageError
+from swapstore.checkpoint.spans import require_plain_values
+from swapstore.errors import BudgetError
 from swapstore.optim.state import new_state
-from swapstore.paging import is_paged
+from swapstore.paging import identity_of, is_paged, memory_of, overwriting, paged_zeros
 from swapstore.paging.layouts import is_dense
-from swapstore.paging.shards import is_sharded, local_of, with_padding
-from swapstore.paging.tensor import alias_like, covers_backing
+from swapstore.paging.shards import is_sharded, local_of
 from swapstore.sizes import format_size
 from swapstore.store.machine import available_memory
 
@@ -76,7 +74,7 @@ class Targets:
             tensor = new_state(parameter, role, stored.torch_dtype)
         elif is_paged(parameter):
             layout = torch.empty(stored.shape, dtype=stored.torch_dtype, device="meta")
-            tensor = alias_like(parameter._backing.derive(layout.nbytes, "state of", role), layout)
+            tensor = paged_zeros(parameter, layout, "state of", role)
         else:
             tensor = torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu")
         self.fresh[key] = [tensor]
@@ -85,31 +83,9 @@ class Targets:
     def get(self, key: str, path: object = None) -> Tensor:
         return (self.fresh.get(key) or self.live[key])[0]
 
-    @contextlib.contextmanager
-    def overwriting(self) -> Iterator[None]:
-        """If this fails halfway, paged targets refuse all use: they are neither old nor new."""
-        tensors = [with_padding(local_of(t)) for tensors in self.live.values() for t in tensors]
-        backings = {tensor._backing for tensor in tensors if is_paged(tensor)}
-        try:
-            for tensor in tensors:
-                if is_paged(tensor) and covers_backing(tensor) and tensor._backing.loan is None:
-                    tensor._backing.clear()  # so the old bytes, which may be lost, are never read
-            for blocks in {backing.blocks for backing in backings}:
-                # Clearing waits for updates, and small tensors share pages until all are cleared.
-                with contextlib.suppress(StorageError):
-                    blocks.finish_updates()
-            for backing in backings:
-                backing.before_reading()
-                backing.before_writing()
-            torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])
-            yield
-        except BaseException as error:
-            advice = "The model is partly loaded. Load a checkpoint again before you use it."
-            error.add_note(advice)
-            for backing in backings:
-                with contextlib.suppress(StorageError):
-                    backing.blocks.spoil(backing.block, StorageError(advice))
-            raise
+    def overwriting(self) -> contextlib.AbstractContextManager[None]:
+        advice = "The model is partly loaded. Load a checkpoint again before you use it."
+        return overwriting((t for tensors in self.live.values() for t in tensors), advice)
 
     def _fits(self, key: str, tensor: Tensor) -> bool:
         stored = self._stored[key]

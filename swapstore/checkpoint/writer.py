@@ -10,12 +10,13 @@ from torch import Tensor
 from swapstore import paths
 from swapstore.aio.files import bypass_page_cache, preallocate
 from swapstore.checkpoint import planes
-from swapstore.checkpoint.crew import Crew
 from swapstore.checkpoint.manifest import DataFile, Part, Stored, checksum, name_of_dtype
-from swapstore.checkpoint.spans import Span, Spans, identity_of, own_rows, require_plain_values
-from swapstore.checkpoint.team import Team
+from swapstore.checkpoint.spans import Span, Spans, own_rows, require_plain_values
 from swapstore.checkpoint.values import Path, describe
-from swapstore.paging import is_paged, tensorfile
+from swapstore.checkpoint.workers import ChunkWorkers
+from swapstore.distributed.ranks import Ranks
+from swapstore.paging import identity_of
+from swapstore.paging.files import tensorfile
 from swapstore.paging.shards import is_sharded, local_of
 from swapstore.sizes import MIB
 
@@ -51,8 +52,8 @@ class Section:
 class FileWriter:
     """Of a sharded tensor it writes this rank's rows. Any other is left to rank 0."""
 
-    def __init__(self, section: Section, compress: bool, team: Team) -> None:
-        suffix = f"-{team.rank}" * (team.size > 1)
+    def __init__(self, section: Section, compress: bool, ranks: Ranks) -> None:
+        suffix = f"-{ranks.rank}" * (ranks.size > 1)
         self.name = f"{section.name}{suffix}.safetensors{'.zplanes' * compress}"
         self.is_reserved = False
         self._compress = compress
@@ -60,7 +61,7 @@ class FileWriter:
             name: local_of(tensor)
             for name, tensor in sorted(section.tensors.items(), key=lambda item: -item[1].itemsize)
             if not own_rows(tensor, name).is_replica
-            if is_sharded(tensor) or team.rank == 0 or name in section.private
+            if is_sharded(tensor) or ranks.rank == 0 or name in section.private
         }
         described = {name: _as_safetensors_sees(tensor) for name, tensor in tensors.items()}
         header = tensorfile.header(described, section.aliases | {"format": "pt"}, _WIDEST)
@@ -68,8 +69,6 @@ class FileWriter:
         self.size = len(header)
         self.index: dict[str, Stored] = {}
         for name, tensor in tensors.items():
-            if is_paged(tensor):
-                tensor._backing.before_reading()  # here, and not on several threads at once
             whole = section.tensors[name]
             rows = own_rows(whole, name)[:2]
             self.index[f"{section.name}/{name}"] = Stored(
@@ -85,9 +84,9 @@ class FileWriter:
         """Finds a full disk before any work is done. It also lets direct writes overlap."""
         self.is_reserved = not self._compress and preallocate(fd, 0, self.size)
 
-    def write(self, fd: int, crew: Crew) -> DataFile:
+    def write(self, fd: int, workers: ChunkWorkers) -> DataFile:
         """Without reserved space it only appends, which is all that some bucket mounts allow."""
-        record = self._write_direct(fd, crew) if self.is_reserved else self._append(fd, crew)
+        record = self._write_direct(fd, workers) if self.is_reserved else self._append(fd, workers)
         paths.sync(fd)
         return record
 
@@ -96,31 +95,31 @@ class FileWriter:
         self._spans.transfer(first, chunk, loading=False)
         return chunk
 
-    def _write_direct(self, fd: int, crew: Crew) -> DataFile:
+    def _write_direct(self, fd: int, workers: ChunkWorkers) -> DataFile:
         def write(first: int, buffer: Tensor) -> str:
             data = self._gather(first, buffer).numpy().data
             digest = checksum(data)
             _write_all(fd, data, first)
-            crew.advance(len(data))
+            workers.advance(len(data))
             return digest
 
         starts, flags = range(0, self.size, CHUNK_BYTES), fcntl.fcntl(fd, fcntl.F_GETFL)
         bypass_page_cache(fd)
-        checksums = list(crew.map(write, starts[:-1]))
+        checksums = list(workers.map(write, starts[:-1]))
         fcntl.fcntl(fd, fcntl.F_SETFL, flags)  # the last chunk's length need not suit direct I/O
-        checksums += crew.map(write, starts[-1:])
+        checksums += workers.map(write, starts[-1:])
         return DataFile(size=self.size, checksums=checksums)
 
-    def _append(self, fd: int, crew: Crew) -> DataFile:
+    def _append(self, fd: int, workers: ChunkWorkers) -> DataFile:
         def pack(first: int, buffer: Tensor) -> tuple[bytes, int, str]:
             chunk = self._gather(first, buffer).numpy()
             width = self._commonest_width(first, first + len(chunk))
             frame = planes.pack(chunk, width) if self._compress else chunk.tobytes()
-            crew.advance(len(chunk))
+            workers.advance(len(chunk))
             return frame, width, checksum(frame)
 
         checksums, frames, offset = [], [], 0
-        for frame, width, digest in crew.map(pack, range(0, self.size, CHUNK_BYTES)):
+        for frame, width, digest in workers.map(pack, range(0, self.size, CHUNK_BYTES)):
             _write_all(fd, memoryview(frame), offset)
             offset += len(frame)
             checksums.append(digest)

@@ -79,7 +79,7 @@ def trial(paths: Sequence[Path], size: int, seconds: float, request_size: int, d
     with contextlib.closing(Rig(paths, size, request_size, depth)) as rig:
         rig.lay_out(seconds)
         speeds = rig.bandwidth(Access.OVERWRITE, seconds), rig.bandwidth(Access.READ, seconds)
-        return Trial(rig.store.geometry.shard_size, depth, *speeds)
+        return Trial(rig.store.geometry.request_size, depth, *speeds)
 
 
 def measure(
@@ -96,7 +96,7 @@ def measure(
         report(next(stages))
         store = rig.store
         return Measurement(
-            request_size=store.geometry.shard_size,
+            request_size=store.geometry.request_size,
             queue_depth=store.geometry.queue_depth,
             write_gb_s=speeds[0],
             read_gb_s=speeds[1],

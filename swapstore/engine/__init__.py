@@ -1,10 +1,10 @@
 """DeepSpeed's config and calls."""
 
+from swapstore.distributed.launching import init_distributed
 from swapstore.engine import checkpointing, zero
 from swapstore.engine.config import load_config
 from swapstore.engine.engine import Engine as DeepSpeedEngine
-from swapstore.engine.launching import add_config_arguments, init_distributed
-from swapstore.engine.startup import initialize
+from swapstore.engine.startup import add_config_arguments, initialize
 
 __all__ = [
     "DeepSpeedEngine",

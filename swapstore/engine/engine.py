@@ -14,20 +14,22 @@ from torch.utils.data import DataLoader
 from swapstore.checkpoint import folder, names
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
-from swapstore.checkpoint.team import Team
-from swapstore.engine import checkpointing, extras, launching, lockstep, saving, schedules, stores
-from swapstore.engine.accumulation import Accumulator
+from swapstore.distributed import launching, lockstep
+from swapstore.distributed.ranks import Ranks
+from swapstore.engine import checkpointing, extras, saving, schedules, stores
 from swapstore.engine.config import Config, fill
 from swapstore.engine.getters import Getters
 from swapstore.engine.loader import make_loader
-from swapstore.engine.placing import device_for
 from swapstore.engine.progress import Progress
-from swapstore.engine.scaling import LossScaler
-from swapstore.engine.stepping import Stepper
 from swapstore.errors import ConfigError
 from swapstore.log import logger
+from swapstore.optim.adam import all_parameters
 from swapstore.paging import offload_activations
 from swapstore.store import Store, signals
+from swapstore.training.accumulation import Accumulator
+from swapstore.training.placing import device_for
+from swapstore.training.scaling import LossScaler
+from swapstore.training.updater import Updater
 
 _COUNTERS = ("micro_steps", "global_steps", "global_samples", "skipped_steps")
 
@@ -61,18 +63,19 @@ class Engine(Getters, nn.Module):
         self._config = config
         self._batches = config.batches(self.world_size)
         self._scaler = LossScaler(config.fp16)
-        self._stepper = None if optimizer is None else Stepper(optimizer, self._scaler)
         self._progress = Progress(config, store)
         self._boundary: bool | None = None
-        self._step_applied = False
         self._loss: Tensor | None = None
         self._losses = 0  # since the last update
-        trained = self._stepper.parameters if self._stepper else list
-        self._gradients = Accumulator(module, trained, self._batches.accumulation)
+        self._trained = list if optimizer is None else functools.partial(all_parameters, optimizer)
+        self._gradients = Accumulator(
+            self._trained, self._scaler, self._batches.accumulation, module
+        )
+        self._updater: Updater | None = None
+        if optimizer is not None:
+            self._updater = Updater(optimizer, self._gradients, config.gradient_clipping)
         self._batch_start = 0  # `micro_steps` at the last update
         self._interruptions = signals.interruptions()  # at the last `step`
-        if self._stepper:
-            self._stepper.redirect(self._step_optimizer)
         stores.join(store, self)
         checkpointing._follow(store, config.activation_checkpointing.cpu_checkpointing)
 
@@ -98,34 +101,30 @@ class Engine(Getters, nn.Module):
     ) -> Tensor:
         """Accumulates this micro-batch's share of the gradient; returns its share of the loss."""
         share = loss / self._batches.accumulation if scale_wrt_gas else loss
+        self._note_loss(loss)
         with self._progress.timing("backward"):
-            try:
-                self._gradients.open(self._scaler.scale)
-                self._scaled(loss, share).backward(retain_graph=retain_graph)
-            finally:
-                Accumulator.close()
+            self._gradients.backward(share, retain_graph=retain_graph)
         return share
 
     def scale(self, loss: Tensor) -> Tensor:
         """For a loop that calls the loss's own `backward`, and needs fp16's loss scale."""
-        scaled = self._scaled(loss, loss / self._batches.accumulation)
-        self._gradients.open_with(scaled, self._scaler.scale)
-        return scaled
+        self._note_loss(loss)
+        return self._gradients.scale(loss / self._batches.accumulation)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. After the last of a batch, it updates the weights."""
-        if self._stepper is None:
+        if self._updater is None:
             raise ConfigError(
                 'There is no optimizer. Add an "optimizer" section to the config, '
                 "or pass `optimizer=` to initialize."
             )
-        self._step_applied = False
+        self._updater.was_applied = False
         unmanaged = self._boundary is None and not self._config.managed_gradient_accumulation
         with signals.Postponed():  # so that a handler finds the counters and the state in step
             if unmanaged or self.is_gradient_accumulation_boundary():
                 with self._progress.timing("step"):
-                    self._update(self._stepper, lr_kwargs or {})
-                self._progress.note_step(self.global_steps, self._stepper, self._loss)
+                    self._update(self._updater, lr_kwargs or {})
+                self._progress.note_step(self.global_steps, self._updater, self._loss)
                 self._batch_start = self.micro_steps + 1
             self._gradients.hold()
             self._gradients.watch()
@@ -150,11 +149,11 @@ class Engine(Getters, nn.Module):
         self._set_batches(None, micro_batch_size, self._batches.accumulation)
 
     def was_step_applied(self) -> bool:
-        return self._step_applied
+        return bool(self._updater and self._updater.was_applied)
 
     def get_global_grad_norm(self) -> float | None:
         """At the last update, before clipping."""
-        return self._stepper.norm if self._stepper else None
+        return self._updater.norm if self._updater else None
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in getattr(self.optimizer, "param_groups", ())]
@@ -215,7 +214,7 @@ class Engine(Getters, nn.Module):
         write = functools.partial(
             save, path, self.module, self.optimizer, with_frozen=not exclude_frozen_parameters
         )
-        team = Team.of(self.module)
+        ranks = Ranks.of(self.module)
         interrupted = signals.in_handler() or signals.interruptions() != self._interruptions
         if interrupted and self._gradients.has_unheld:
             logger.warning("A signal came in a micro-batch, so the last whole step is saved.")
@@ -223,13 +222,13 @@ class Engine(Getters, nn.Module):
             write(extra)
         else:
             is_holding = self._gradients.is_holding
-            with self._gradients.scaled(self._scaler.scale):
-                lockstep.synchronize(self._stepper.parameters() if self._stepper else [])
+            with self._gradients.scaled():
+                lockstep.synchronize(self._trained())
                 write(extra, with_gradients=True)
             if is_holding:
                 self._gradients.hold()
-        with team.agreeing():
-            if save_latest and team.rank == 0:
+        with ranks.fail_together():
+            if save_latest and ranks.rank == 0:
                 saving.note_latest(save_dir, tag)
         return True
 
@@ -247,9 +246,9 @@ class Engine(Getters, nn.Module):
         """Returns the checkpoint's path and `client_state`, or two Nones if there is no latest."""
         if custom_load_fn is not None:
             raise ConfigError("load_checkpoint does not support custom_load_fn.")
-        with (team := Team.of(self.module)).agreeing():
-            found = None if team.rank else saving.find(load_dir, tag)
-        if (path := team.exchange(found)[0]) is None:
+        with (ranks := Ranks.of(self.module)).fail_together():
+            found = None if ranks.rank else saving.find(load_dir, tag)
+        if (path := ranks.exchange(found)[0]) is None:
             return None, None
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
@@ -270,8 +269,8 @@ class Engine(Getters, nn.Module):
             self._batch_start = self.micro_steps - partway
         if scheduler is not None:
             scheduler.load_state_dict(state["scheduler"])
-        if optimizer is not None and self._stepper:
-            self._stepper.restore_scale(state["loss_scaler"])
+        if optimizer is not None and self._updater:
+            self._updater.restore_scale(state["loss_scaler"])
             self._gradients.adopt(state["gradient_scale"])
         return str(path), extra["client_state"]
 
@@ -304,22 +303,14 @@ class Engine(Getters, nn.Module):
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _scaled(self, loss: Tensor, share: Tensor) -> Tensor:
-        self._loss, scale = loss.detach(), self._scaler.scale
+    def _note_loss(self, loss: Tensor) -> None:
+        self._loss = loss.detach()
         self._losses += 1
-        return share if scale == 1 else share.float() * scale
 
-    def _step_optimizer(self) -> None:
-        assert self._stepper
-        stepper, scale = self._stepper, self._scaler.scale
-        with signals.Postponed(), self._gradients.scaled(scale):
-            stepper.clip(stepper.parameters(), self._config.gradient_clipping, scale)
-            self._step_applied = stepper.step()
-
-    def _update(self, stepper: Stepper, lr_kwargs: dict[str, Any]) -> None:
-        self._step_optimizer()
-        stepper.optimizer.zero_grad()
-        if not self._step_applied:
+    def _update(self, updater: Updater, lr_kwargs: dict[str, Any]) -> None:
+        is_applied = updater.step()
+        updater.optimizer.zero_grad()
+        if not is_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
             schedules.advance(self.lr_scheduler, lr_kwargs, self._batches.total)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from swapstore.engine.launching import global_rank, world_size
+from swapstore.distributed.launching import global_rank, world_size
 from swapstore.errors import ConfigError
 
 

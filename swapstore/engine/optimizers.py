@@ -1,4 +1,4 @@
-"""Optimizers by a config's name for them, and the move of torch's Adam to the fast path."""
+"""Optimizers by a config's name for them."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -74,11 +74,3 @@ def from_config(name: str, params: Mapping[str, Any], parameters: Iterable[Any])
         )
     except (TypeError, ValueError) as error:
         raise ConfigError(f"The config's optimizer {name} cannot be made: {error}.") from error
-
-
-def move_to_fast_path(optimizer: Optimizer) -> None:
-    """Turns a plain torch Adam into ours, in place, so that all references to it stay good."""
-    ours = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW}.get(type(optimizer))
-    groups = optimizer.param_groups
-    if ours and not any(group.get("capturable") or group.get("differentiable") for group in groups):
-        ours._take_over(optimizer)

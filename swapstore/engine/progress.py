@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
+from swapstore.distributed.launching import global_rank
 from swapstore.engine.config import Config
-from swapstore.engine.launching import global_rank
-from swapstore.engine.stepping import Stepper
 from swapstore.sizes import format_size
 from swapstore.store import Store
+from swapstore.training.updater import Updater
 
 
 class Progress:
@@ -32,12 +32,12 @@ class Progress:
                 torch.cuda.current_stream().synchronize()
             self._phases[phase] += int(1e6 * (time.perf_counter() - started))
 
-    def note_step(self, step: int, stepper: Stepper, loss: torch.Tensor | None = None) -> None:
+    def note_step(self, step: int, updater: Updater, loss: torch.Tensor | None = None) -> None:
         if step == self._latest_step:
             return
         self._steps, self._latest_step = self._steps + 1, step
         if self._interval and step % self._interval == 0 and global_rank() == 0:
-            print(f"swapstore: step {step}: {self._describe(stepper, loss)}", flush=True)
+            print(f"swapstore: step {step}: {self._describe(updater, loss)}", flush=True)
             self._start()
 
     def _start(self) -> None:
@@ -46,14 +46,14 @@ class Progress:
         self._since = time.perf_counter()
         self._before = self._store.stats()
 
-    def _describe(self, stepper: Stepper, loss: torch.Tensor | None) -> str:
+    def _describe(self, updater: Updater, loss: torch.Tensor | None) -> str:
         now, before, steps = self._store.stats(), self._before, self._steps
         seconds = time.perf_counter() - self._since
         values = {
             "loss": None if loss is None else float(loss),
-            "lr": float(stepper.optimizer.param_groups[0]["lr"]),
-            "gradient norm": stepper.norm,
-            "loss scale": stepper.scaler.scale if stepper.scaler.is_dynamic else None,
+            "lr": float(updater.optimizer.param_groups[0]["lr"]),
+            "gradient norm": updater.norm,
+            "loss scale": updater.scaler.scale if updater.scaler.is_dynamic else None,
         }
         times = [f"{phase} {spent / 1e6 / steps:.3g} s" for phase, spent in self._phases.items()]
         times.append(f"{min(1, (now.stall_seconds - before.stall_seconds) / seconds):.0%} stalled")

@@ -6,12 +6,12 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from swapstore.checkpoint import folder, names, pickles
-from swapstore.checkpoint.gathering import gathered
-from swapstore.checkpoint.team import Team
-from swapstore.engine import launching
+from swapstore.distributed import launching
+from swapstore.distributed.gathering import gathered
+from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import logger
-from swapstore.paging import tensorfile
+from swapstore.paging.files import tensorfile
 from swapstore.paths import advice_for, replacing
 
 _LATEST = "latest"
@@ -79,8 +79,8 @@ def write_weights(path: Path, model: nn.Module, with_frozen: bool) -> None:
     """In safetensors' format if the name says so, and else in `torch.save`'s."""
     state = names.state_of(names.unwrapped(model), with_frozen)
     weights = gathered({name: value for name, value in state.items() if isinstance(value, Tensor)})
-    with (team := Team.of(model)).agreeing():
-        if team.rank == 0:
+    with (ranks := Ranks.of(model)).fail_together():
+        if ranks.rank == 0:
             _write(path, weights)
 
 

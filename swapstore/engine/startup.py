@@ -1,5 +1,6 @@
 """`initialize`: from a model and a config to an engine."""
 
+import argparse
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,11 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from swapstore.engine import launching, optimizers, placing, schedules, sharding
+from swapstore.distributed import launching, sharding
+from swapstore.engine import optimizers, placing, schedules
 from swapstore.engine.config import Config, Source, load_config
 from swapstore.engine.engine import Engine
 from swapstore.errors import ConfigError
 from swapstore.log import announce
+from swapstore.training.updater import move_to_fast_path
 
 
 def initialize(
@@ -50,7 +53,7 @@ def initialize(
     settings = load_config(source)
     parameters = _listed(model.parameters() if model_parameters is None else model_parameters)
 
-    store = placing.place(model, settings)
+    store = placing.place_by_config(model, settings)
     settings = placing.with_precision_of(model, settings)
     check_accumulation(settings)
     parameters = sharding.successor_of(parameters)
@@ -60,7 +63,7 @@ def initialize(
         optimizer = optimizer(parameters)
     if optimizer is not None:
         sharding.rebind(optimizer)
-        optimizers.move_to_fast_path(optimizer)
+        move_to_fast_path(optimizer)
         if lr_scheduler is None:
             lr_scheduler = scheduler_from(settings, optimizer)
         elif callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
@@ -110,3 +113,13 @@ def _listed(parameters: Iterable[Any]) -> list[Any]:
         item | {"params": _listed(item["params"])} if isinstance(item, dict) else item
         for item in listed
     ]
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds DeepSpeed's flags, which `initialize(args=...)` reads, and returns the parser."""
+    group = parser.add_argument_group("swapstore", "Offloading")
+    for prefix in ("deepspeed", "deepscale"):  # the second is the older name
+        hidden = argparse.SUPPRESS if prefix == "deepscale" else None
+        group.add_argument(f"--{prefix}", action="store_true", help=hidden or "for your script")
+        group.add_argument(f"--{prefix}_config", help=hidden or "the config file")
+    return parser

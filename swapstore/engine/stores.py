@@ -3,8 +3,8 @@
 import functools
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
+from swapstore.distributed.launching import local_rank
 from swapstore.engine.config import Config
-from swapstore.engine.launching import local_rank
 from swapstore.metrics import start_metrics_server
 from swapstore.service import connect
 from swapstore.store import Store, blocks_of

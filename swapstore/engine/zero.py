@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from swapstore.distributed.launching import global_rank
 from swapstore.engine.config import Source, load_config
-from swapstore.engine.launching import global_rank
-from swapstore.engine.precision import building_in_precision
+from swapstore.engine.placing import precision_of
 from swapstore.engine.stores import store_for
 from swapstore.errors import ConfigError
 from swapstore.log import logger
 from swapstore.paging import offload
-from swapstore.paging.backing import Hollow
-from swapstore.paging.fsdp import showing_whole
 from swapstore.paging.models import building_with
+from swapstore.paging.patches.fsdp import showing_whole
 from swapstore.paging.shards import is_sharded, local_of, rows_of, sharded_like
+from swapstore.training.precision import building_in_precision
 
 __all__ = ["GatheredParameters", "Init"]
 
@@ -58,10 +58,11 @@ class Init(contextlib.ExitStack):
 
     def __enter__(self) -> "Init":
         if self._config and self._config.precision != "fp32" and not self._dtype:
-            self.enter_context(building_in_precision(self._config))
+            self.enter_context(building_in_precision(precision_of(self._config)))
         if self._config:
-            hollow = Hollow() if global_rank() else None
-            self.enter_context(building_with(store_for(self._config), hollow=hollow))
+            self.enter_context(
+                building_with(store_for(self._config), keeps_values=not global_rank())
+            )
         if self._dtype:
             self.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from swapstore.engine import launching
+from swapstore.distributed import launching
 from swapstore.engine.config import Config, fill, load_config
 from swapstore.engine.stores import store_for
 from swapstore.errors import ConfigError

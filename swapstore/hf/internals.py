@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import core_model_loading
 
+from swapstore.distributed.launching import world_size
 from swapstore.errors import ConfigError
-from swapstore.hf.saved import SavedTensor, tensors_in
+from swapstore.paging.files.saved import SavedTensor, tensors_in
 from swapstore.paging.models import page_parameters
 from swapstore.store import Store
 
@@ -49,7 +50,8 @@ def loading_into(store: Store) -> Iterator[None]:
         def fetch(value: Any) -> Any:
             if not isinstance(value, SavedTensor):
                 return value
-            return value.stream(store) if streams else value.read()
+            # Among several ranks it waits, so that sharding reads only this rank's rows.
+            return value.stream(store, lazily=world_size() > 1) if streams else value.read()
 
         collected = their_materialize(transform)
         return {key: list(map(fetch, values)) for key, values in collected.items()}

@@ -12,21 +12,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swapstore.checkpoint import folder
-from swapstore.checkpoint.gathering import exportable, gathered
+from swapstore.checkpoint.export import exportable
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
-from swapstore.checkpoint.team import Team
-from swapstore.engine import checkpointing, extras, launching, optimizers, placing, saving
+from swapstore.distributed import launching
+from swapstore.distributed.gathering import gathered
+from swapstore.distributed.ranks import Ranks
+from swapstore.engine import checkpointing, extras, optimizers, placing, saving
 from swapstore.engine.config import Config
-from swapstore.engine.precision import DTYPES
+from swapstore.engine.placing import DTYPES
 from swapstore.engine.progress import Progress
-from swapstore.engine.scaling import LossScaler
 from swapstore.engine.startup import check_accumulation, scheduler_from
 from swapstore.errors import ConfigError
 from swapstore.hf.accelerator import PagedAccelerator, SteppedOptimizer
 from swapstore.hf.arguments import CLAIMED, config_of, filled_from
 from swapstore.paging import offload_activations, store_of
 from swapstore.store import Store
+from swapstore.training.scaling import LossScaler
 
 _FOLDER = "swapstore"  # within each of the Trainer's checkpoints
 
@@ -101,7 +103,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self._settings is None:
             super()._move_model_to_device(model, device)
             return
-        self.store = store = placing.place(model, self._settings, device)
+        self.store = store = placing.place_by_config(model, self._settings, device)
         self._progress = Progress(self._settings, store)
         checkpointing._follow(store, self._settings.activation_checkpointing.cpu_checkpointing)
 
@@ -156,15 +158,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return data.to(DTYPES[precision]) if narrows else data
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if self._settings and self.accelerator.stepper:
-            self._progress.note_step(self.state.global_step, self.accelerator.stepper)
+        if self._settings and self.accelerator.updater:
+            self._progress.note_step(self.state.global_step, self.accelerator.updater)
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        team = Team.of(self.model)
+        ranks = Ranks.of(self.model)
         try:
-            self._whole_weights = gathered(exportable(self.model)) if team.size > 1 else None
-            with team.agreeing():
+            self._whole_weights = gathered(exportable(self.model)) if ranks.size > 1 else None
+            with ranks.fail_together():
                 super().save_model(output_dir, _internal_call)
         finally:
             self._whole_weights = None
@@ -208,7 +210,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         check = functools.partial(extras.check_trainers, self.lr_scheduler)
         extra = restore(optimizer, check_extra=check)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
-        self.accelerator.stepper.restore_scale(extra["loss_scaler"])
+        self.accelerator.updater.restore_scale(extra["loss_scaler"])
 
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint

@@ -1,6 +1,6 @@
 """Adam and AdamW whose step only queues the work.
 
-`step` settles everything that the update depends on (the norm, the clipping, the settings) and
+`step` works out everything that the update depends on (the norm, the clipping, the settings) and
 returns. The store then runs the updates in the order of the next forward pass, overlapped with it.
 Any access to a weight or its state waits for its own update, so the delay cannot be observed.
 """
@@ -10,12 +10,12 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
-from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from swapstore import internals
 from swapstore.errors import ConfigError, SwapError
 from swapstore.kernels import AdamArguments, AdamSettings
 from swapstore.optim.clipping import clip_factor, global_norm
@@ -28,14 +28,19 @@ from swapstore.optim.state import (
     state_dtypes,
 )
 from swapstore.optim.updates import can_defer, deferred_update, update_now, update_with_torch
-from swapstore.paging import internals, is_paged, store_of
-from swapstore.paging.backing import Backing, transition
-from swapstore.paging.gradients import paged_gradient, scale_gradient
+from swapstore.paging import (
+    TensorUpdate,
+    can_be_paged,
+    is_paged,
+    memory_of,
+    queue_updates,
+    store_of,
+)
+from swapstore.paging.gradients import paged_gradient, scale_gradient, split_factors
 from swapstore.paging.norms import FORMATS
+from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.paging.shards import local_of, own_part, with_padding
-from swapstore.paging.tensor import can_be_paged
-from swapstore.paging.unfinished import unfinished_steps
-from swapstore.store import Blocks, Update, blocks_of
+from swapstore.store import blocks_of
 
 
 class Adam(torch.optim.Adam):
@@ -46,7 +51,6 @@ class Adam(torch.optim.Adam):
     """
 
     _pages_own_state = True
-    _gradient_factor = 1.0  # applied in fp32, as undoing a loss scale has to be
 
     def __init__(
         self,
@@ -78,8 +82,7 @@ class Adam(torch.optim.Adam):
         optimizer.__class__ = cls
         optimizer._patch_step_function()
         optimizer._start(None)
-        if patched:
-            optimizer.step = _noting_calls(ref(optimizer))
+        vars(optimizer).pop("step", None)  # it calls the old class's; `Updater` replaces it
 
     def _start(self, max_grad_norm: float | None) -> None:
         self._step_supports_amp_scaling = False  # `fused` would have GradScaler skip unscaling
@@ -106,35 +109,34 @@ class Adam(torch.optim.Adam):
                 "Adam does not support sparse gradients. Use torch.optim.SparseAdam or SGD for "
                 "them, or make the embedding with sparse=False."
             )
-        self.grad_norm = norm = global_norm(gradients) * self._gradient_factor
+        self.grad_norm = norm = global_norm(gradients)
         if not math.isfinite(norm):
             skip_step(self, norm)
             return
         factor = clip_factor(norm, self.max_grad_norm) if self.max_grad_norm else 1.0
-        with transition:  # a thread that reads a gradient would apply its scale a second time
-            self._update(work, factor * self._gradient_factor)
+        with split_factors(gradients) as pairs:
+            self._update(work, [(values, pending * factor) for values, pending in pairs])
         if factor != 1.0:
             for gradient in gradients:
                 scale_gradient(gradient, factor)
 
-    def _update(self, work: list[tuple[Tensor, dict[str, Any]]], factor: float) -> None:
+    def _update(
+        self, work: list[tuple[Tensor, dict[str, Any]]], gradients: list[tuple[Tensor, float]]
+    ) -> None:
         if not work:
             return
         # Parameters that share memory have to be updated one after the other.
         used = (local_of(t) for p, _ in work for t in (p, p.grad) if t is not None)
-        users = Counter(t._backing for t in used if is_paged(t))
+        users = Counter(map(memory_of, filter(is_paged, used)))
         times: Counter[int] = Counter()  # torch steps a parameter once for each time it is listed
         arguments: dict[AdamSettings, AdamArguments] = {}
-        deferred: dict[Blocks, list[Update]] = {}
+        deferred: dict[object, list[TensorUpdate]] = {}
         immediate: list[tuple[list[Tensor], AdamSettings]] = []
-        on_cards: list[Backing] = []
-        alive = []  # temporary gradients must outlive the queueing of their updates
-        for parameter, group in work:
+        for (parameter, group), (gradient, factor) in zip(work, gradients, strict=True):
             state = self.state[parameter]
             self._remainders.void_edited(parameter, state)
-            operands: list[Any] = [local_of(parameter), _gradient_for(parameter)]
+            operands: list[Any] = [local_of(parameter), _gradient_for(parameter, gradient)]
             operands += complete_state(parameter, state, group["amsgrad"])
-            alive.append(operands)
             if not operands[0].numel():
                 continue
             if len({tensor.shape for tensor in map(with_padding, operands)}) == 1:
@@ -142,32 +144,25 @@ class Adam(torch.optim.Adam):
             times[id(parameter)] += 1
             step = state["step"].item() + times[id(parameter)]
             settings = _settings(parameter, group, step, factor)
-            alone = all(is_paged(t) and users[t._backing] <= 1 for t in operands[:2])
+            alone = all(is_paged(t) and users[memory_of(t)] <= 1 for t in operands[:2])
             if alone and parameter.dtype in FORMATS and can_defer(operands):
-                operands[1]._backing.settle()
-                if (scale := operands[1]._backing.scale) != 1.0:
-                    settings = settings._replace(gradient_scale=settings.gradient_scale * scale)
                 if settings not in arguments:
                     arguments[settings] = AdamArguments(settings)
                 update = deferred_update(operands, arguments[settings])
-                if operands[0]._backing.tier:
-                    on_cards += [t._backing for t in (operands[0], *operands[2:])]
-                deferred.setdefault(operands[0]._backing.blocks, []).append(update)
+                deferred.setdefault(store_of(operands), []).append(update)
             else:
                 immediate.append((operands, settings))
 
         untouched = self not in unfinished_steps
         unfinished_steps.add(self)
-        for blocks, updates in deferred.items():
+        for updates in deferred.values():
             try:
-                blocks.update(updates, key=id(self))
+                queue_updates(updates, key=id(self))
             except SwapError:
                 if untouched:  # a store takes all of its updates or none
                     unfinished_steps.discard(self)
                 raise
             untouched = False
-        for backing in on_cards:
-            backing.after_writing()
         for operands, settings in immediate:
             if operands[0].dtype in FORMATS:
                 update_now(operands, AdamArguments(settings))
@@ -270,18 +265,6 @@ def skip_step(optimizer: torch.optim.Optimizer, norm: float, expected: bool = Fa
         warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def _noting_calls(reference: ReferenceType[Any]) -> Callable[..., Any]:
-    """Stands in for the wrapper that torch's schedulers put round the old class's `step`."""
-
-    def step(*args: Any, **kwargs: Any) -> Any:
-        optimizer: Any = reference()
-        optimizer._opt_called = True
-        return type(optimizer).step(optimizer, *args, **kwargs)
-
-    vars(step)["_wrapped_by_lr_sched"] = True
-    return step
-
-
 def _settings(parameter: Tensor, group: dict[str, Any], step: float, factor: float) -> AdamSettings:
     beta1, beta2 = group["betas"]
     return AdamSettings(
@@ -298,15 +281,13 @@ def _settings(parameter: Tensor, group: dict[str, Any], step: float, factor: flo
     )
 
 
-def _gradient_for(parameter: Tensor) -> Tensor:
-    gradient = parameter.grad
-    assert gradient is not None
+def _gradient_for(parameter: Tensor, gradient: Tensor) -> Tensor:
     if gradient.dtype != parameter.dtype:
         raise ConfigError(
             f"A {parameter.dtype} parameter has a {gradient.dtype} gradient, which swapstore's "
             "Adam does not support. Leave `grad_dtype` unset."
         )
-    weight, gradient = local_of(parameter), local_of(gradient)
+    weight = local_of(parameter)
     if is_paged(weight) and can_be_paged(gradient):
         return paged_gradient(weight, gradient)
     return gradient

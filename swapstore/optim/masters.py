@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from swapstore.optim.state import MASTERS, new_state
-from swapstore.paging.boxes import boxes_of
-from swapstore.paging.gradients import scale_gradient
-from swapstore.paging.shards import local_of
-from swapstore.paging.unfinished import unfinished_steps
+from swapstore.paging.gradients import scale_gradient, split_factors
+from swapstore.paging.layouts import tiles_of
+from swapstore.paging.patches.unfinished import unfinished_steps
+from swapstore.paging.shards import local_of, sharded_like
 
 _MASTER = "fp32_weight"
 
 
-def step_on_masters(optimizer: Optimizer, factor: float) -> None:
-    """The gradients are multiplied by `factor` in fp32, where they cannot underflow."""
+def step_on_masters(optimizer: Optimizer) -> None:
+    """The gradients' pending factors are applied in fp32, where nothing underflows."""
     places: list[tuple[list[Tensor], int, Tensor, Tensor]] = []
     try:
         with torch.no_grad():
@@ -28,13 +28,11 @@ def step_on_masters(optimizer: Optimizer, factor: float) -> None:
                 for index, weight in enumerate(parameters):
                     if weight.grad is not None and weight.dtype in MASTERS:
                         master = _master_for(weight, optimizer.state[weight])
-                        master.grad = _widened(weight.grad, "gradients")
+                        master.grad = _widened_gradient(weight.grad)
                         places.append((parameters, index, weight, master))
                         parameters[index] = master
                         optimizer.state[master] = optimizer.state.pop(weight)
                         del optimizer.state[master][_MASTER]  # an empty state means a first step
-                    if factor != 1 and (gradient := parameters[index].grad) is not None:
-                        scale_gradient(gradient, factor)
         optimizer.step()
         unfinished_steps.add(optimizer)
         with torch.no_grad():
@@ -58,10 +56,18 @@ def _master_for(weight: Tensor, state: dict[str, Any]) -> Tensor:
         master = state[_MASTER] = _widened(weight, _MASTER)
     else:
         exact = local_of(master)
-        for box in boxes_of(exact):  # where the user has edited the weight, that wins
-            values = local_of(weight)[box]
-            exact[box] = torch.where(exact[box].to(weight.dtype) == values, exact[box], values)
+        for tile in tiles_of(exact):  # where the user has edited the weight, that wins
+            values = local_of(weight)[tile]
+            exact[tile] = torch.where(exact[tile].to(weight.dtype) == values, exact[tile], values)
     return master.detach().requires_grad_()
+
+
+def _widened_gradient(gradient: Tensor) -> Tensor:
+    with split_factors([gradient]) as [(values, factor)]:
+        wide = _widened(sharded_like(values, gradient), "gradients")
+    if factor != 1:
+        scale_gradient(wide, factor)
+    return wide
 
 
 def _widened(tensor: Tensor, role: str) -> Tensor:

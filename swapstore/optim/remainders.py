@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from swapstore.optim.state import MASTERS, new_state
-from swapstore.paging import is_paged
-from swapstore.paging.backing import Snapshot
+from swapstore.paging import Snapshot, is_paged
 from swapstore.paging.norms import host_square_sum
 from swapstore.paging.shards import is_sharded, local_of
-from swapstore.paging.tensor import alias_like
 
 FINGERPRINT = "master_fingerprint"  # only in saved state
 _REMAINDER = MASTERS[torch.bfloat16][0]
@@ -58,7 +56,7 @@ class Remainders:
 
 
 def _fingerprint_of(parameter: Tensor) -> float:
-    """The same on any device: a card would round its own sum differently."""
+    """The same on any device: a device would round its own sum differently."""
     return host_square_sum(parameter if is_paged(parameter) else parameter.cpu())
 
 
@@ -73,26 +71,15 @@ class _LastWritten:
 
     def __init__(self, parameter: Tensor, fingerprint: float | None = None) -> None:
         self._fingerprint = fingerprint
-        self._layout = torch.empty_strided(
-            parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
-        )
-        self._offset = int(parameter.storage_offset())
-        self._values: Snapshot | Tensor = (
-            Snapshot(parameter._backing) if is_paged(parameter) else parameter.detach().clone()
-        )
+        self._snapshot = Snapshot(parameter)
 
     def may_be_edited(self, parameter: Tensor) -> bool:
-        if isinstance(self._values, Snapshot):
-            same_place = is_paged(parameter) and parameter._backing is self._values.backing
-            place = parameter.stride(), parameter.storage_offset()
-            if same_place and place == (self._layout.stride(), self._offset):
-                return False
+        if self._snapshot.is_surely(parameter):
+            return False
         return self._fingerprint is None or self._fingerprint != _fingerprint_of(parameter)
 
     def void_edited(self, parameter: Tensor, remainder: Tensor) -> None:
-        values = self._values
-        if isinstance(values, Snapshot):
-            values = alias_like(values.backing, self._layout, self._offset)
+        values = self._snapshot.values()
         if parameter.shape == values.shape and parameter.dtype == values.dtype:
             values = values.to(parameter.device)
             edited = parameter.detach().view(torch.int16) != values.view(torch.int16)

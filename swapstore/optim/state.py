@@ -10,17 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swapstore.paging import is_paged
-from swapstore.paging.boxes import Box
-from swapstore.paging.layouts import is_dense
+from swapstore.paging import is_paged, zeros_for
+from swapstore.paging.layouts import Tile
 from swapstore.paging.shards import (
     is_sharded,
     local_of,
-    padded_count,
     sharded_like,
-    without_padding,
 )
-from swapstore.paging.tensor import alias
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MAXIMUM = "max_exp_avg_sq"
@@ -34,18 +30,18 @@ class Donated(dict[str, Any]):
     """A parameter's loaded state, whose tensors the optimizer may keep instead of copying."""
 
 
-def master_of(weight: Tensor, state: Mapping[str, Any], box: Box) -> Tensor:
+def master_of(weight: Tensor, state: Mapping[str, Any], tile: Tile) -> Tensor:
     """Part of the weight, as exactly as it is known. This follows `native/adam/formats.h`."""
-    values = weight[box]
+    values = weight[tile]
     name, dtype = MASTERS.get(weight.dtype, ("", None))
     if name not in state or state[name].dtype != dtype:
         return values
-    master, values = state[name][box], values.float()
+    master, values = state[name][tile], values.float()
     if weight.dtype == torch.bfloat16:
         master = (values.view(torch.int32) + master).view(torch.float32)
         return torch.where(master.isnan(), values, master)
     return torch.where(
-        master.half().view(torch.int16) == weight[box].view(torch.int16), master, values
+        master.half().view(torch.int16) == weight[tile].view(torch.int16), master, values
     )
 
 
@@ -64,12 +60,7 @@ def new_state(parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         return sharded_like(new_state(local_of(parameter), name, dtype), parameter)
     if not is_paged(parameter):
         return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
-    layout = parameter if is_dense(parameter) else torch.empty(parameter.shape, device="meta")
-    count = padded_count(parameter)
-    backing = parameter._backing.derive(count * dtype.itemsize, f"{name} of", name)
-    if count > parameter.numel():
-        return without_padding(backing, dtype, parameter)
-    return alias(backing, dtype, parameter.shape, layout.stride())
+    return zeros_for(parameter, dtype, f"{name} of", name)
 
 
 def complete_state(parameter: Tensor, state: dict[str, Any], amsgrad: bool) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,35 +10,18 @@ from torch import Tensor
 from swapstore import kernels
 from swapstore.aio import Kernel
 from swapstore.kernels import AdamArguments, AdamSettings
-from swapstore.paging import is_paged
-from swapstore.paging.boxes import boxes_of
-from swapstore.paging.layouts import is_dense, same_order
-from swapstore.paging.tensor import PagedTensor, can_be_paged, covers_backing
-from swapstore.store import Update
+from swapstore.paging import TensorUpdate, can_be_paged, can_queue, is_paged
+from swapstore.paging.layouts import is_dense, same_order, tiles_of
 
 
 def can_defer(operands: Sequence[Tensor]) -> bool:
-    """Whether each operand is a whole block of one store, in the same order as the weight."""
-    weight = operands[0]
-    for tensor in operands:
-        if not (is_paged(tensor) and covers_backing(tensor) and same_order(tensor, weight)):
-            return False
-        if tensor._backing.loan is not None:
-            tensor._backing.repay()
-        if tensor._backing.loan is not None or tensor._backing.store is not weight._backing.store:  # type: ignore[attr-defined]
-            return False
-    return True
+    return all(same_order(tensor, operands[0]) for tensor in operands) and can_queue(operands)
 
 
-def deferred_update(operands: Sequence[PagedTensor], arguments: AdamArguments) -> Update:
-    """The gradient must be settled, and its pending scale part of `arguments`."""
+def deferred_update(operands: Sequence[Any], arguments: AdamArguments) -> TensorUpdate:
     written = [index != kernels.GRADIENT for index in range(len(operands))]
-    for tensor, changes in zip(operands, written, strict=True):
-        if changes:
-            tensor._backing.before_reading()
-            tensor._backing.before_writing()
     kernel = Kernel(kernels.ADAM_FUNCTION, arguments.address, arguments)
-    return Update([t._backing.block for t in operands], written, operands[0].numel(), kernel)
+    return TensorUpdate(operands, written, kernel)
 
 
 def update_now(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
@@ -46,8 +30,8 @@ def update_now(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
     if lead is None:
         _run_kernel(operands, arguments)
     else:
-        for box in boxes_of(lead):
-            _run_kernel([tensor[box] for tensor in operands], arguments)
+        for tile in tiles_of(lead):
+            _run_kernel([tensor[tile] for tensor in operands], arguments)
 
 
 def _run_kernel(operands: Sequence[Tensor], arguments: AdamArguments) -> None:

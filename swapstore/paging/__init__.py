@@ -1,17 +1,58 @@
-"""Tensors whose bytes live in a store."""
+"""Tensors whose bytes live in a store. `docs/how-it-works.md` follows one through these files.
 
-from swapstore.paging import dispatch, gradients, layers  # noqa: F401  (they complete PagedTensor)
-from swapstore.paging.activations import offload_activations
+    tensor      `PagedTensor`, the subclass that a paged parameter is
+    storage     `PagedStorage`, which owns its bytes; `locations` and `leasing` are its parts
+    models      `offload`, `building` and `materialize`
+    residency   `resident`
+    gradients   paging and scaling them; `norms` has their sums of squares
+    access      what optimizers and checkpoints do with paged tensors
+    layouts     strides, spans and tiles; `shards` has the same for a rank's part of a tensor
+
+Other packages use the names below, and the functions of `gradients`, `norms`, `layouts`, `shards`,
+`models`, `files` and `patches`. They never touch a `PagedStorage`.
+"""
+
+from swapstore.paging.access import (
+    Snapshot,
+    TensorUpdate,
+    can_queue,
+    finish_updates,
+    identity_of,
+    is_in_file,
+    memory_of,
+    overwriting,
+    paged_zeros,
+    queue_updates,
+    read_bytes,
+    write_bytes,
+    zeros_for,
+)
+from swapstore.paging.activations.offloading import offload_activations
 from swapstore.paging.models import building, materialize, offload, store_of
-from swapstore.paging.pointers import resident
-from swapstore.paging.tensor import is_paged
+from swapstore.paging.residency import resident
+from swapstore.paging.tensor import can_be_paged, is_paged, user_attributes
 
 __all__ = [
+    "Snapshot",
+    "TensorUpdate",
     "building",
+    "can_be_paged",
+    "can_queue",
+    "finish_updates",
+    "identity_of",
+    "is_in_file",
     "is_paged",
     "materialize",
+    "memory_of",
     "offload",
     "offload_activations",
+    "overwriting",
+    "paged_zeros",
+    "queue_updates",
+    "read_bytes",
     "resident",
     "store_of",
+    "user_attributes",
+    "write_bytes",
+    "zeros_for",
 ]

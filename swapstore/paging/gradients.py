@@ -1,12 +1,22 @@
-"""Pages each gradient as soon as it is accumulated, noting its norm while it is in the cache."""
+"""A paged parameter's gradient, from autograd to the optimizer.
+
+1. It is paged as soon as it is accumulated, and its norm is noted while it is in the cache.
+2. `scale_gradient` undoes a loss scale, averages or clips it. That only leaves a *pending factor*
+   on the gradient itself, which any reader sees applied. Nothing else keeps such a factor.
+3. An optimizer takes the factor with `split_factors`, and applies it in fp32 in its own pass.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from swapstore.paging import internals
+from swapstore import internals
 from swapstore.paging.layouts import is_dense, span_bytes
+from swapstore.paging.leasing import can_lease
+from swapstore.paging.locations import IN_BLOCK, Scaled, taking_factor, transition
 from swapstore.paging.norms import FORMATS, Squares, square_sum, start_square_sum
-from swapstore.paging.operands import can_lease
 from swapstore.paging.shards import (
     local_of,
     padded_count,
@@ -18,10 +28,12 @@ from swapstore.paging.tensor import (
     PagedTensor,
     alias_like,
     can_be_paged,
-    covers_backing,
+    covers_storage,
     is_paged,
     page_copy,
 )
+
+_UNROUNDED = "_unrounded"  # on an ordinary gradient: its earlier values, and the factor since
 
 
 def page_gradients(parameter: Tensor) -> None:
@@ -53,9 +65,9 @@ def _page_gradient(parameter: Tensor) -> None:
     if whole is None or whole.requires_grad or not is_paged(weight) or weight._grad_is_users:
         return
     if is_paged(gradient := with_padding(local_of(whole))):
-        if gradient._backing.tier:
-            _send_home(gradient)
-        elif not gradient._backing.oversize:
+        if gradient._storage.tier:
+            _write_back(gradient)
+        elif not gradient._storage.oversize:
             square_sum(gradient)
     elif can_be_paged(gradient) and gradient is whole:
         internals.base_grad.__set__(parameter, paged_gradient(weight, gradient))
@@ -67,42 +79,75 @@ def paged_gradient(parameter: PagedTensor, gradient: Tensor) -> PagedTensor:
     if not (padding := padded_count(parameter) - parameter.numel()):
         return _paged_gradient(parameter, gradient)
     paged = _paged_gradient(parameter, torch.nn.functional.pad(gradient.reshape(-1), (0, padding)))
-    return without_padding(paged._backing, gradient.dtype, parameter)
+    return without_padding(paged._storage, gradient.dtype, parameter)
 
 
 def _paged_gradient(parameter: PagedTensor, gradient: Tensor) -> PagedTensor:
-    backing = parameter._backing.derive(span_bytes(gradient), "the gradient of", "gradients", True)
-    if backing.tier and is_dense(gradient) and can_lease([alias_like(backing, gradient)]):
+    storage = parameter._storage.derive(span_bytes(gradient), "the gradient of", "gradients", True)
+    if storage.tier and is_dense(gradient) and can_lease([alias_like(storage, gradient)]):
         with torch.no_grad():
-            paged = alias_like(backing, gradient)
+            paged = alias_like(storage, gradient)
             paged.copy_(gradient)
-        _send_home(paged)
+        _write_back(paged)
         return paged
-    if gradient.dtype not in FORMATS or gradient.nbytes != backing.nbytes or backing.tier:
-        return page_copy(gradient, backing)
+    if gradient.dtype not in FORMATS or gradient.nbytes != storage.nbytes or storage.tier:
+        return page_copy(gradient, storage)
     squares = Squares(gradient.dtype)
-    backing.write(0, backing.nbytes, gradient, inspect=squares.kernel_for(backing.nbytes))
-    backing.square_sum = gradient.dtype, squares.total()
-    return alias_like(backing, gradient)
+    storage.write(0, storage.nbytes, gradient, inspect=squares.kernel_for(storage.nbytes))
+    storage.square_sum = gradient.dtype, squares.total()
+    return alias_like(storage, gradient)
 
 
-def _send_home(gradient: PagedTensor) -> None:
-    """Has the card work out the norm, and starts the copy to the pool. Neither is waited for."""
-    backing = gradient._backing
-    assert backing.tier
-    if backing.slot.written and not backing.is_unsettled:
+def _write_back(gradient: PagedTensor) -> None:
+    """Has the device work out the norm, and starts the copy to the pool. Neither is waited for."""
+    storage = gradient._storage
+    assert storage.tier
+    if storage.slot.written and storage.location is IN_BLOCK:
         start_square_sum(gradient)
-        backing.tier.send_home(backing)
+        storage.tier.write_back(storage)
 
 
-def scale_gradient(gradient: Tensor, factor: float) -> None:
-    """Multiplies in place. For a paged gradient this only leaves a note that readers honour."""
+def scale_gradient(gradient: Tensor, factor: float, exactly: bool = False) -> None:
+    """Multiplies in place. An ordinary 16-bit gradient has to be rounded, so with `exactly` it
+    keeps a copy of its values for `split_factors`."""
     gradient = with_padding(local_of(gradient))
-    if is_paged(gradient) and covers_backing(gradient) and gradient.dtype in FORMATS:  # noqa: SIM102
-        if gradient._backing.defer_scale(factor, gradient.dtype):
-            return
-    if not internals.is_lazy_zero(gradient):
+    if is_paged(gradient):
+        whole = covers_storage(gradient) and gradient.dtype in FORMATS
+        if not (whole and gradient._storage.defer_scale(factor, gradient.dtype)):
+            gradient.detach().mul_(factor)
+    elif not internals.is_lazy_zero(gradient):
+        if exactly and gradient.itemsize == 2:
+            values, earlier = _unrounded(gradient)
+            vars(gradient)[_UNROUNDED] = values.detach().clone(), (factor := factor * earlier)
+            internals.stored_values(gradient.detach()).copy_(
+                internals.stored_values(values.detach())
+            )
         gradient.detach().mul_(factor)
 
 
-PagedTensor._page_gradients = page_gradients
+@contextlib.contextmanager
+def split_factors(gradients: Iterable[Tensor]) -> Iterator[list[tuple[Tensor, float]]]:
+    """Gives each gradient's local part as values that have yet to be multiplied, and their factor.
+    Only read those, and only inside this context."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(transition)
+        factors: dict[int, float] = {}
+        pairs: list[tuple[Tensor, float]] = []
+        for gradient in map(local_of, gradients):
+            if is_paged(gradient) and isinstance((storage := gradient._storage).location, Scaled):
+                if id(storage) not in factors:
+                    taken = taking_factor(storage, gradient.dtype)
+                    factors[id(storage)] = stack.enter_context(taken)
+                pairs.append((gradient, factors[id(storage)]))
+            else:
+                pairs.append(_unrounded(gradient))
+        yield pairs
+
+
+def _unrounded(gradient: Tensor) -> tuple[Tensor, float]:
+    """What `scale_gradient` kept, unless the gradient has been edited since."""
+    values, factor = vars(gradient).get(_UNROUNDED, (gradient, 1.0))
+    if values is gradient or (values.layout, values.device) != (gradient.layout, gradient.device):
+        return gradient, 1.0
+    pair = [internals.stored_values(tensor) for tensor in (values * factor, gradient)]
+    return (values, factor) if torch.equal(*pair) else (gradient, 1.0)

@@ -10,28 +10,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
+from swapstore import internals, kernels
 from swapstore.errors import ConfigError, SwapError
-from swapstore.paging import heap, internals
-from swapstore.paging.backing import Backing, Hollow, new_bytes
-from swapstore.paging.composites import hook_composites
+from swapstore.log import announce
 from swapstore.paging.device import Device, resolve, tier_for
-from swapstore.paging.exporting import hook_libraries
-from swapstore.paging.fsdp import has_shards, hook_fsdp, page_shards
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
-from swapstore.paging.guards import NO_DDP, guard_torch, refuse_partitioned
-from swapstore.paging.layouts import byte_range, view_on
-from swapstore.paging.optimizer_state import hook_optimizers
+from swapstore.paging.layouts import byte_range, new_bytes, view_on
+from swapstore.paging.locations import Placeholder
+from swapstore.paging.patches import heap
+from swapstore.paging.patches.composites import hook_composites
+from swapstore.paging.patches.exporting import hook_libraries
+from swapstore.paging.patches.fsdp import has_shards, hook_fsdp, page_shards
+from swapstore.paging.patches.guards import NO_DDP, guard_torch, refuse_partitioned
+from swapstore.paging.patches.optimizer_state import hook_optimizers
+from swapstore.paging.patches.tracers import hook_tracers
 from swapstore.paging.shards import local_of
-from swapstore.paging.summary import summarize
+from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import (
     OWN_ATTRIBUTES,
     PagedTensor,
     alias_like,
     can_be_paged,
     is_paged,
+    is_resident,
     paged_class,
 )
-from swapstore.paging.tracers import hook_tracers
+from swapstore.sizes import format_size
 from swapstore.store import Store, blocks_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -80,8 +84,10 @@ def building_with(
     store: Store,
     device: Device = None,
     device_memory: int | str | None = None,
-    hollow: Hollow | None = None,
+    keeps_values: bool = True,
 ) -> Iterator[None]:
+    """`building`. Without `keeps_values`, the parameters are placeholders for another rank's."""
+    placeholder = None if keeps_values else Placeholder()
     target = _open_tier(store, device, device_memory, torch.get_default_device())
     thread = threading.get_ident()
     parents: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
@@ -98,7 +104,7 @@ def building_with(
                 pair for pair, free in zip(recent, alone, strict=True) if not free
             ]
             ready = [pair for pair, free in zip(recent, alone, strict=True) if free]
-            page_parameters(ready, store, hollow)
+            page_parameters(ready, store, placeholder)
 
     def on_module(module: nn.Module, name: str, child: nn.Module | None) -> None:
         if threading.get_ident() == thread and child is not None:
@@ -109,15 +115,15 @@ def building_with(
         module_hooks.register_module_module_registration_hook(on_module),
     ):
         yield
-    page_parameters(shared, store, hollow)
+    page_parameters(shared, store, placeholder)
     heap.start_afresh()
     roots = [module for key, module in parents.items() if key not in children]
     for root in roots:
         _name_blocks(root)
         if target:
             _move(root, target)
-    if hollow:
-        hollow.sealed = True
+    if placeholder:
+        placeholder.is_readable = False
     else:
         summarize(roots, store)
 
@@ -126,19 +132,19 @@ def materialize(model: Model) -> Model:
     """Turns a paged model into an ordinary one, in place, and returns it."""
     if has_shards(model):
         raise ConfigError("A sharded model cannot be materialized. Use swapstore.export_weights.")
-    memories: dict[Backing, Tensor] = {}
+    memories: dict[PagedStorage, Tensor] = {}
 
     def ordinary(tensor: PagedTensor) -> Tensor:
-        backing = tensor._backing
-        if backing.loan is not None:
-            return view_on(backing.loan, tensor)  # still shared with whatever lent it
-        if backing not in memories:
-            memories[backing] = new_bytes(backing.nbytes, backing.device)
-            backing.read(0, backing.nbytes, memories[backing], cache=False)
-        return view_on(memories[backing], tensor)
+        storage = tensor._storage
+        if storage.location.memory is not None:
+            return view_on(storage.location.memory, tensor)  # still shared with what it aliases
+        if storage not in memories:
+            memories[storage] = new_bytes(storage.nbytes, storage.device)
+            storage.read(0, storage.nbytes, memories[storage], cache=False)
+        return view_on(memories[storage], tensor)
 
     for name, parameter in model.named_parameters():
-        if any(is_paged(t) and t._backing.residents for t in (parameter, parameter.grad)):
+        if is_resident(parameter) or is_resident(parameter.grad):
             raise SwapError(f"{name} is resident. Call materialize after that context has ended.")
     for parameter in model.parameters():
         if is_paged(parameter.grad):
@@ -157,7 +163,7 @@ def retire(parameter: Tensor) -> list[Callable[..., None]]:
 
 def store_of(parameters: Iterable[Tensor]) -> Store | None:
     """The store of the first paged parameter."""
-    return next((p._backing.store for p in map(local_of, parameters) if is_paged(p)), None)
+    return next((p._storage.store for p in map(local_of, parameters) if is_paged(p)), None)
 
 
 def accelerator_of(model: nn.Module) -> torch.device | None:
@@ -165,7 +171,7 @@ def accelerator_of(model: nn.Module) -> torch.device | None:
 
 
 def page_parameters(
-    named: Iterable[tuple[str, Tensor]], store: Store, hollow: Hollow | None = None
+    named: Iterable[tuple[str, Tensor]], store: Store, placeholder: Placeholder | None = None
 ) -> int:
     """Pages those that can be, in place, and returns how many. Shared memory stays shared."""
     guard_torch()
@@ -186,11 +192,11 @@ def page_parameters(
         for name, parameter in sorted(sharers.values(), key=lambda pair: byte_range(pair[1])):
             first, end = byte_range(parameter)
             if cluster and first >= cluster_end:
-                _page_overlapping(cluster, cluster_end, store, hollow)
+                _page_overlapping(cluster, cluster_end, store, placeholder)
                 cluster = []
             cluster.append((name, parameter))
             cluster_end = max(cluster_end, end)
-        _page_overlapping(cluster, cluster_end, store, hollow)
+        _page_overlapping(cluster, cluster_end, store, placeholder)
     return sum(map(len, by_storage.values()))
 
 
@@ -204,24 +210,25 @@ def _make_ordinary(parameter: Tensor, values: Tensor) -> None:
 
 
 def _page_overlapping(
-    named: list[tuple[str, Tensor]], end: int, store: Store, hollow: Hollow | None
+    named: list[tuple[str, Tensor]], end: int, store: Store, placeholder: Placeholder | None
 ) -> None:
     name, lowest = named[0]
     first = byte_range(lowest)[0]
     if len(named) > 1:
         first -= first % _SHARED_ALIGNMENT
-    backing = Backing(store, end - first, name, "weights", tier=tier_for(store, lowest.device))
-    backing.hollow = hollow
-    if not hollow:
+    storage = PagedStorage(
+        store, end - first, name, "weights", tier_for(store, lowest.device), placeholder
+    )
+    if not placeholder:
         memory = new_bytes(0, lowest.device).set_(lowest.untyped_storage())
-        backing.write(0, end - first, memory[first:end])
+        storage.write(0, end - first, memory[first:end])
     for _, parameter in named:
         offset = (byte_range(parameter)[0] - first) // parameter.itemsize
         with torch.inference_mode(parameter.is_inference()):
-            paged = alias_like(backing, parameter, offset)
-            internals.become(parameter, paged, paged_class(backing, type(parameter)))
+            paged = alias_like(storage, parameter, offset)
+            internals.become(parameter, paged, paged_class(storage, type(parameter)))
         assert is_paged(parameter)
-        parameter._backing = backing
+        parameter._storage = storage
         parameter._is_param = True
         gradient = parameter.grad
         if gradient is not None and not gradient.requires_grad and can_be_paged(gradient):
@@ -248,4 +255,27 @@ def _move(model: nn.Module, device: torch.device) -> None:
 def _name_blocks(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if is_paged(local := local_of(parameter)):
-            local._backing.block.rename(name)
+            local._storage.block.rename(name)
+
+
+def summarize(models: list[nn.Module], store: Store) -> None:
+    """Prints the one line that tells a user what was paged, where to, and how."""
+    parameters = {id(p): local_of(p) for model in models for p in model.parameters()}.values()
+    paged = [p for p in parameters if is_paged(p) and p._storage.store is store]
+    if not paged:
+        return
+    blocks = blocks_of(store)
+    where = ", ".join(map(repr, blocks.folders)) or "RAM only"
+    loose = "not pinned (slower if the system swaps it out; see ulimit -l)"
+    pool = f"{format_size(blocks.budget)} pool, {'pinned' if blocks.arena.locked else loose}"
+    tiers = dict.fromkeys(p._storage.tier for p in paged if p._storage.tier)
+    devices = "".join(f"; up to {format_size(tier.budget)} on {tier.device}" for tier in tiers)
+    share = "this rank's " if any(map(has_shards, models)) else ""
+    skipped = len(parameters) - len(paged)
+    announce(
+        f"swapstore: paging {share}{sum(p.numel() for p in paged):,} parameters "
+        f"({len(paged):,} tensors, {format_size(sum(p.nbytes for p in paged))}"
+        f"{f'; {skipped:,} other tensors are not paged' if skipped else ''}) "
+        f"with their gradients and optimizer state to {where}; {pool}; I/O: {blocks.io_method}; "
+        f"SIMD: {kernels.LEVELS[kernels.level]}{devices}"
+    )

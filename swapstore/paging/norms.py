@@ -1,22 +1,23 @@
-"""Sums of squares, from which norms are made. A backing remembers its own until it changes."""
+"""Sums of squares, from which norms are made. A storage remembers its own until it changes."""
 
 import itertools
 import math
-from typing import Self
+from typing import Self, SupportsFloat, TypeGuard
 
 import torch
 from torch import Tensor
 
 from swapstore import kernels
-from swapstore.aio import Kernel, take_in
-from swapstore.aio.intake import PIECE
-from swapstore.paging.backing import TILE_BYTES, Backing, new_bytes, tile_ranges, transition
+from swapstore.aio import Kernel, copy_and_checksum
+from swapstore.aio.copying import PIECE
 from swapstore.paging.device import BACKENDS
-from swapstore.paging.layouts import is_dense
-from swapstore.paging.operands import can_lease
+from swapstore.paging.layouts import TILE_BYTES, is_dense, new_bytes, tile_ranges
+from swapstore.paging.leasing import can_lease, lease_offsets
+from swapstore.paging.locations import taking_factor, transition
 from swapstore.paging.tensor import (
+    PagedTensor,
     can_be_paged,
-    covers_backing,
+    covers_storage,
     is_paged,
 )
 from swapstore.store import Access
@@ -37,7 +38,7 @@ class Squares:
         return Kernel(kernels.SQUARES_FUNCTION, part.address, part)
 
     def add(self, address: int, nbytes: int) -> Self:
-        take_in(address, nbytes, inspect=self.kernel_for(nbytes))
+        copy_and_checksum(address, nbytes, inspect=self.kernel_for(nbytes))
         return self
 
     def total(self) -> float:
@@ -45,41 +46,47 @@ class Squares:
 
 
 def start_square_sum(tensor: Tensor) -> None:
-    """Has a paged tensor's card start on its `square_sum`, so that many are fetched at once."""
-    if not (is_paged(tensor) and (tier := tensor._backing.tier) and tensor.dtype in FORMATS):
+    """Has a paged tensor's device start on its `square_sum`, so that many are fetched at once."""
+    if not (_is_whole(tensor) and (tier := tensor._storage.tier)):
         return
-    backing = tensor._backing
-    if _is_noted(backing, tensor.dtype) or backing.loan is not None:
-        return
-    if covers_backing(tensor) and can_lease([tensor]):
-        with transition, torch.no_grad():
-            backing.square_sum = tensor.dtype, tier.sums.of(tensor)
+    storage = tensor._storage
+    if _noted_sum(tensor) is None and can_lease([tensor]) and storage.location.memory is None:
+        with taking_factor(storage, tensor.dtype), torch.no_grad():
+            storage.square_sum = tensor.dtype, tier.sums.of(tensor)
 
 
 def square_sum(tensor: Tensor) -> float:
     """The sum of the squared magnitudes. Each device rounds it in its own way, paged or not."""
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    if tensor.device.type not in BACKENDS:
-        return host_square_sum(tensor)
-    if is_paged(tensor) and tensor.dtype in FORMATS and covers_backing(tensor):
-        if (total := _noted_sum(tensor._backing, tensor.dtype)) is not None:
-            return total
-        if not can_lease([tensor]):
-            return host_square_sum(tensor)
-    return _squared_norm(tensor)
+    on_device = tensor.device.type in BACKENDS
+    if not _is_whole(tensor):
+        return _squared_norm(tensor) if on_device else host_square_sum(tensor)
+    with taking_factor(tensor._storage, tensor.dtype) as factor:
+        if (stored := _noted_sum(tensor)) is None:
+            measure = _squared_norm if on_device and can_lease([tensor]) else host_square_sum
+            stored = measure(tensor)
+    total = float(stored) * factor * factor
+    if factor == 1 or total < _SAFE_SUM or tensor.dtype == torch.float16:
+        return total
+    # Near overflow, scaling the sum is not the same as summing the scaled values.
+    tensor._storage.prepare()
+    return square_sum(tensor)
 
 
 def host_square_sum(tensor: Tensor) -> float:
     """As the CPU would round it, wherever the tensor is."""
-    if is_paged(tensor):
-        if tensor.dtype in FORMATS and covers_backing(tensor):
-            with transition:  # or a sum from before another thread's change could stay noted
-                return _paged_square_sum(tensor._backing, tensor.dtype)
-    elif tensor.dtype in FORMATS and can_be_paged(tensor) and is_dense(tensor):
+    if _is_whole(tensor):
+        with transition:  # or a sum from before another thread's change could stay noted
+            return _paged_square_sum(tensor)
+    if tensor.dtype in FORMATS and can_be_paged(tensor) and is_dense(tensor):
         tensor = tensor.detach().cpu()
         return Squares(tensor.dtype).add(tensor.data_ptr(), tensor.nbytes).total()
     return _squared_norm(tensor)
+
+
+def _is_whole(tensor: Tensor) -> TypeGuard[PagedTensor]:
+    return is_paged(tensor) and tensor.dtype in FORMATS and covers_storage(tensor)
 
 
 def _squared_norm(tensor: Tensor) -> float:
@@ -88,38 +95,27 @@ def _squared_norm(tensor: Tensor) -> float:
     return norm * norm
 
 
-def _is_noted(backing: Backing, dtype: torch.dtype) -> bool:
-    return (noted := backing.square_sum) is not None and noted[0] == dtype
+def _noted_sum(tensor: PagedTensor) -> SupportsFloat | None:
+    """Of the block's values, without any pending factor."""
+    noted = tensor._storage.square_sum
+    return noted[1] if noted and noted[0] == tensor.dtype else None
 
 
-def _noted_sum(backing: Backing, dtype: torch.dtype) -> float | None:
-    with transition:
-        noted, scale = backing.square_sum, backing.scale
-    if noted is None or noted[0] != dtype:
-        return None
-    total = float(noted[1]) * scale * scale
-    # Near overflow, scaling the sum is not the same as summing the scaled values.
-    return total if scale == 1.0 or total < _SAFE_SUM else None
-
-
-def _paged_square_sum(backing: Backing, dtype: torch.dtype) -> float:
-    # On a card, the note is the card's own sum.
-    if not backing.tier and (noted := _noted_sum(backing, dtype)) is not None:
-        return noted
-    backing.before_reading()
-    squares, blocks = Squares(dtype), backing.blocks
-    if backing.loan is not None:
-        loan = backing.loan.cpu()
-        return squares.add(loan.data_ptr(), backing.nbytes).total()
-    if blocks.fits([backing.block]):
-        with blocks.lease({backing.block: Access.READ}) as (offset,):
-            squares.add(blocks.address + offset, backing.nbytes)
+def _paged_square_sum(tensor: PagedTensor) -> float:
+    storage, squares = tensor._storage, Squares(tensor.dtype)
+    # On a device, the note is the device's own sum.
+    is_notable = storage.prepare() is None and not storage.tier
+    if is_notable and (noted := _noted_sum(tensor)) is not None:
+        return float(noted)
+    if can_lease([tensor]) and (in_pool := lease_offsets({storage: Access.READ})):
+        with in_pool as (offset,):
+            squares.add(storage.blocks.address + offset, storage.nbytes)
     else:
-        buffer = new_bytes(min(TILE_BYTES, backing.nbytes))
-        for first, end in tile_ranges(0, backing.nbytes):
-            backing.read(first, end, buffer)
+        buffer = new_bytes(min(TILE_BYTES, storage.nbytes))
+        for first, end in tile_ranges(0, storage.nbytes):
+            storage.read(first, end, buffer)
             squares.add(buffer.data_ptr(), end - first)
     total = squares.total()
-    if not backing.tier:
-        backing.square_sum = dtype, total
+    if is_notable:
+        storage.square_sum = tensor.dtype, total
     return total

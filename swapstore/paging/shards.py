@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from swapstore.errors import ConfigError
-from swapstore.paging.backing import Backing
+from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import PagedTensor, alias, is_paged
 
 
@@ -79,19 +79,19 @@ def own_part(value: Tensor, like: Tensor) -> Tensor:
 
 def padded_count(tensor: Tensor) -> int:
     """The elements of a local part with its padding."""
-    padded = is_paged(tensor) and tensor._backing.unpadded_count == tensor.numel()
+    padded = is_paged(tensor) and tensor._storage.unpadded_count == tensor.numel()
     if not (padded and tensor.is_contiguous() and not tensor.storage_offset()):
         return tensor.numel()
-    return tensor._backing.nbytes // tensor.itemsize  # type: ignore[attr-defined,no-any-return]
+    return tensor._storage.nbytes // tensor.itemsize  # type: ignore[attr-defined,no-any-return]
 
 
 def with_padding(tensor: Tensor) -> Tensor:
-    if not is_paged(tensor) or tensor._backing.unpadded_count is None:
+    if not is_paged(tensor) or tensor._storage.unpadded_count is None:
         return tensor
     count = padded_count(tensor)
-    return tensor if count == tensor.numel() else alias(tensor._backing, tensor.dtype, [count], [1])
+    return tensor if count == tensor.numel() else alias(tensor._storage, tensor.dtype, [count], [1])
 
 
-def without_padding(backing: Backing, dtype: torch.dtype, like: Tensor) -> PagedTensor:
-    backing.unpadded_count = like.numel()
-    return alias(backing, dtype, like.shape, like.stride())
+def without_padding(storage: PagedStorage, dtype: torch.dtype, like: Tensor) -> PagedTensor:
+    storage.unpadded_count = like.numel()
+    return alias(storage, dtype, like.shape, like.stride())

@@ -1,7 +1,7 @@
 """A tensor with its true shape and dtype, whose bytes are a block in a store.
 
-Operations reach it through `__torch_dispatch__` (see `dispatch`). This module covers what never
-goes through the dispatcher: `.data`, pickling, copying, printing and raw pointers.
+Operations reach it through `__torch_dispatch__` (see `ops`). This module covers what never goes
+through the dispatcher: `.data`, pickling, copying, printing and raw pointers.
 """
 
 from __future__ import annotations
@@ -11,37 +11,52 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeGuard
-from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from swapstore import internals
 from swapstore.errors import SwapError
-from swapstore.paging import internals
-from swapstore.paging.addresses import (
+from swapstore.paging.device import is_supported
+from swapstore.paging.layouts import (
+    CPU,
+    byte_range,
+    bytes_at,
+    is_dense,
+    new_bytes,
+    span_bytes,
+    view_on,
+    with_lazy_signs,
+)
+from swapstore.paging.locations import Resident
+from swapstore.paging.ops.addresses import (
     COMPARING_MODULES,
-    PagedStorage,
-    PagedTypedStorage,
+    OpaqueStorage,
+    OpaqueTypedStorage,
     address_of,
     no_memory,
     only_comparing,
 )
-from swapstore.paging.backing import CPU, Backing, bytes_at, new_bytes
-from swapstore.paging.device import is_supported
-from swapstore.paging.layouts import byte_range, is_dense, span_bytes, view_on, with_lazy_signs
+from swapstore.paging.storage import PagedStorage
 
-OWN_ATTRIBUTES = ("_backing", "_is_param", "_grad_is_users")
+OWN_ATTRIBUTES = ("_storage", "_is_param", "_grad_is_users")
 
 
 class PagedTensor(Tensor):
-    _backing: Backing
+    _storage: PagedStorage
     _ordinary_class: ClassVar[type[Tensor]] = Parameter
     _grad_is_users = False  # an ordinary tensor that the user put there, and may hold views of
 
-    # Set by `dispatch` and `gradients`, which build on this module.
-    __torch_dispatch__: Any
-    _page_gradients: ClassVar[Callable[[PagedTensor], None]]
+    @classmethod
+    @internals.never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        import swapstore.paging.ops.dispatch as ops  # here, since it builds on this module
+
+        return ops.dispatch(operator, args, kwargs or {})
+
     # Having one would slow every call, and turn off the fast paths of torch's attention layers.
     __torch_function__ = internals.no_torch_function
 
@@ -54,6 +69,11 @@ class PagedTensor(Tensor):
     def _is_param(self, value: bool) -> None:
         self.__dict__["_is_param"] = value
         self._page_gradients()
+
+    def _page_gradients(self) -> None:
+        from swapstore.paging.gradients import page_gradients  # which builds on this module
+
+        page_gradients(self)
 
     def _set_grad(self, gradient: Tensor | None) -> None:
         internals.base_grad.__set__(self, gradient)
@@ -71,17 +91,16 @@ class PagedTensor(Tensor):
                 value = torch.zeros_like(value)
             if not can_be_paged(value):
                 raise SwapError(
-                    f"The data of {self._backing.block.name} can only be a dense tensor with "
+                    f"The data of {self._storage.name} can only be a dense tensor with "
                     "memory, because it is paged. Call swapstore.materialize on the model first."
                 )
-            backing = self._backing.derive(span_bytes(value), "", "weights", device=value.device)
-            backing.block.rename(self._backing.block.name)
-            backing.hollow = None
-            backing.borrow(bytes_at(value, backing.nbytes))
-            value = alias_like(backing, value)
+            storage = self._storage.derive(span_bytes(value), "", "weights", device=value.device)
+            storage.block.rename(self._storage.name)
+            storage.alias_memory(bytes_at(value, storage.nbytes))
+            value = alias_like(storage, value)
         internals.base_data.__set__(self, value)
-        self._backing = value._backing
-        self.__class__ = paged_class(self._backing, self._ordinary_class)
+        self._storage = value._storage
+        self.__class__ = paged_class(self._storage, self._ordinary_class)
         if self._is_param:
             self._page_gradients()
 
@@ -89,40 +108,39 @@ class PagedTensor(Tensor):
 
     def data_ptr(self) -> int:
         caller = sys._getframe(1).f_globals.get("__name__")
-        if not (self._backing.residents or only_comparing.get() or caller in COMPARING_MODULES):
-            raise no_memory(self._backing.block.name, "a raw pointer")
-        return address_of(self._backing) + byte_range(self)[0]  # type: ignore[no-any-return]
+        if not (is_resident(self) or only_comparing.get() or caller in COMPARING_MODULES):
+            raise no_memory(self._storage.name, "a raw pointer")
+        return address_of(self._storage) + byte_range(self)[0]  # type: ignore[no-any-return]
 
     const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
         storage: Any = super().untyped_storage()
-        storage.__class__, storage.backing = PagedStorage, self._backing
+        storage.__class__, storage.paged = OpaqueStorage, self._storage
         return storage  # type: ignore[no-any-return]
 
     def storage(self) -> Any:
         storage: Any = super().storage()  # type: ignore[no-untyped-call]
-        storage.__class__, storage.backing = PagedTypedStorage, self._backing
+        storage.__class__, storage.paged = OpaqueTypedStorage, self._storage
         return storage
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._in_residence("DLPack").__dlpack__(*args, **kwargs)
 
     def _in_residence(self, purpose: str) -> Tensor:
-        if not self._backing.residents:
-            raise no_memory(self._backing.block.name, purpose)
-        assert self._backing.loan is not None
-        return view_on(self._backing.loan, self).requires_grad_(self.requires_grad)
+        if not isinstance(location := self._storage.location, Resident):
+            raise no_memory(self._storage.name, purpose)
+        return view_on(location.memory, self).requires_grad_(self.requires_grad)
 
     def share_memory_(self) -> NoReturn:
         raise SwapError(
-            f"{self._backing.block.name} is paged, and cannot be shared with other processes. "
+            f"{self._storage.name} is paged, and cannot be shared with other processes. "
             "Share a clone, or call swapstore.materialize on the model."
         )
 
     def numpy(self, *, force: bool = False) -> Any:
         """Outside `resident`, a read-only copy: edits to it could not reach the tensor."""
-        if self._backing.residents:
+        if is_resident(self):
             return self._in_residence("an array").numpy(force=force)
         if not (self.is_cpu or force):
             raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use .cpu().")
@@ -168,10 +186,10 @@ class PagedTensor(Tensor):
         if not self.is_leaf:
             return super().__deepcopy__(memo)  # type: ignore[no-any-return,no-untyped-call]
         # As in torch, copies of parameters share nothing, and those of other views do.
-        key = id(self) if self._is_param else id(self._backing)
-        if ("backing", key) not in memo:
-            memo["backing", key] = self._backing, self._backing.duplicate()
-        twin = alias_like(memo["backing", key][1], self, int(self.storage_offset()))
+        key = id(self) if self._is_param else id(self._storage)
+        if ("storage", key) not in memo:
+            memo["storage", key] = self._storage, self._storage.duplicate()
+        twin = alias_like(memo["storage", key][1], self, int(self.storage_offset()))
         twin.requires_grad_(self.requires_grad)
         if self._is_param:
             twin.__class__ = type(self)
@@ -183,16 +201,7 @@ class PagedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as an ordinary tensor. Views share one storage in the file, as usual."""
-        backing = self._backing
-        backing.before_reading()
-        storage = backing.pickled() if backing.pickled else None
-        # Bytes on loan can change without our knowing.
-        if storage is None or backing.loan is not None:
-            memory = new_bytes(backing.nbytes) if storage is None else new_bytes(0).set_(storage)
-            backing.read(0, backing.nbytes, memory, cache=False)
-            storage = memory.untyped_storage()
-            backing.pickled = ref(storage)
-        tensor = self._as_ordinary(view_on(new_bytes(0).set_(storage), self))
+        tensor = self._as_ordinary(view_on(self._storage.shared_copy(), self))
         tensor.__dict__.update(user_attributes(self))
         return tensor.__reduce_ex__(protocol)
 
@@ -203,11 +212,24 @@ class PagedTensor(Tensor):
 
 
 class TiledTensor(PagedTensor):
-    """Too large for the pool. `layers` gives it the `__torch_function__` that tiling needs."""
+    """A paged tensor that is too large for the pool. Its layers are tiled above autograd."""
+
+    @classmethod
+    @internals.never_compiled
+    def __torch_function__(
+        cls, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        from swapstore.paging.ops.tiled.layers import torch_function  # which builds on this module
+
+        return torch_function(function, types, args, kwargs or {})
 
 
 def is_paged(tensor: object) -> TypeGuard[PagedTensor]:
     return isinstance(tensor, PagedTensor)
+
+
+def is_resident(tensor: object) -> bool:
+    return is_paged(tensor) and isinstance(tensor._storage.location, Resident)
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -225,8 +247,8 @@ def can_be_paged(tensor: Tensor) -> bool:
     )
 
 
-def paged_class(backing: Backing, ordinary: type[Tensor] = Parameter) -> type[PagedTensor]:
-    base = TiledTensor if backing.oversize else PagedTensor
+def paged_class(storage: PagedStorage, ordinary: type[Tensor] = Parameter) -> type[PagedTensor]:
+    base = TiledTensor if storage.oversize else PagedTensor
     return base if ordinary in (Parameter, Tensor) else _mixed_class(base, ordinary)
 
 
@@ -237,38 +259,38 @@ def _mixed_class(base: type[PagedTensor], ordinary: type[Tensor]) -> type[PagedT
 
 
 def alias(
-    backing: Backing,
+    storage: PagedStorage,
     dtype: torch.dtype,
     shape: Sequence[int],
     strides: Sequence[int],
     offset: int = 0,
 ) -> PagedTensor:
-    cls = TiledTensor if backing.oversize else PagedTensor
-    size, device = backing.nbytes, backing.device
+    cls = TiledTensor if storage.oversize else PagedTensor
+    size, device = storage.nbytes, storage.device
     tensor = internals.make_wrapper(cls, dtype, shape, strides, offset, size, device)
-    tensor._backing = backing
+    tensor._storage = storage
     return tensor
 
 
-def alias_like(backing: Backing, like: Tensor, offset: int = 0) -> PagedTensor:
-    return with_lazy_signs(alias(backing, like.dtype, like.shape, like.stride(), offset), like)  # type: ignore[return-value]
+def alias_like(storage: PagedStorage, like: Tensor, offset: int = 0) -> PagedTensor:
+    return with_lazy_signs(alias(storage, like.dtype, like.shape, like.stride(), offset), like)  # type: ignore[return-value]
 
 
-def covers_backing(tensor: PagedTensor) -> bool:
-    return tensor.nbytes == tensor._backing.nbytes and is_dense(tensor)
+def covers_storage(tensor: PagedTensor) -> bool:
+    return tensor.nbytes == tensor._storage.nbytes and is_dense(tensor)
 
 
-def page_copy(tensor: Tensor, backing: Backing) -> PagedTensor:
-    """Copies an ordinary tensor into a new backing of `span_bytes(tensor)`."""
-    backing.write(0, backing.nbytes, tensor)
-    return alias_like(backing, tensor)
+def page_copy(tensor: Tensor, storage: PagedStorage) -> PagedTensor:
+    """Copies an ordinary tensor into a new storage of `span_bytes(tensor)`."""
+    storage.write(0, storage.nbytes, tensor)
+    return alias_like(storage, tensor)
 
 
 def ordinary_copy(tensor: PagedTensor, device: torch.device = CPU) -> Tensor:
     """With the same strides, and no history."""
     first, end = byte_range(tensor)
     memory = new_bytes(end - first, device)
-    tensor._backing.read(first, end, memory)
+    tensor._storage.read(first, end, memory)
     return view_on(memory, tensor, first)
 
 
@@ -289,7 +311,7 @@ def _check_data_assignment(target: Tensor, value: Tensor) -> bool:
     if is_paged(value) and not is_paged(target):
         clone = "" if internals.making_training_state() else "assign a `.clone()` of it, "
         raise SwapError(
-            f"An ordinary tensor's `.data` cannot be set to {value._backing.block.name}, which is "
+            f"An ordinary tensor's `.data` cannot be set to {value._storage.name}, which is "
             f"paged. Use `copy_`, {clone}or page both models."
         )
     return is_paged(value)

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from swapstore.aio import Kernel, take_in
+from swapstore.aio import Kernel, copy_and_checksum
 from swapstore.errors import StorageError
 from swapstore.service import messages as m
 from swapstore.service import sockets
@@ -119,7 +119,7 @@ class RemoteBlocks:
         self.raise_if_closed()
         nbytes, geometry = max(1, nbytes), self.geometry
         is_small = nbytes <= self._connection.welcome.small_limit
-        footprint = geometry.shard_size if is_small else round_up(nbytes, geometry.alignment)
+        footprint = geometry.request_size if is_small else round_up(nbytes, geometry.alignment)
         block = RemoteBlock(next(self._numbers), nbytes, name, footprint, self._connection)
         self._notes.append(m.Allocate(block.number, nbytes, m.as_text(name), m.as_text(group)))
         return block
@@ -133,9 +133,9 @@ class RemoteBlocks:
         if not self._connection.closed_because:
             self._notes.append(m.Clear(block.number))
 
-    def spoil(self, block: RemoteBlock, cause: StorageError) -> None:
+    def mark_failed(self, block: RemoteBlock, cause: StorageError) -> None:
         block.blank = False
-        self._ask(m.Spoil(block.number, m.as_text(str(cause))))
+        self._ask(m.MarkFailed(block.number, m.as_text(str(cause))))
 
     def fits(self, blocks: Iterable[RemoteBlock]) -> bool:
         return sum(block.footprint for block in set(blocks)) <= self.capacity
@@ -185,7 +185,9 @@ class RemoteBlocks:
                 with lease as (offset,):
                     sums = 0 if lease.sums is None else lease.sums.buffer_info()[0]
                     target = self.address + offset + first
-                    take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
+                    copy_and_checksum(
+                        address, end - first, target, sums, self.geometry.page_size, inspect
+                    )
                 return
             block.blank = False
             # Lost contents can be overwritten only as a whole, and are still lost if that fails.
@@ -195,10 +197,10 @@ class RemoteBlocks:
                 self._stream(block, first, end, address, writing=True)
             except BaseException:
                 if was_lost:
-                    self.spoil(block, StorageError("Overwriting it was cut short."))
+                    self.mark_failed(block, StorageError("Overwriting it was cut short."))
                 raise
             if inspect:
-                take_in(address, end - first, inspect=inspect)
+                copy_and_checksum(address, end - first, inspect=inspect)
 
     def update(self, updates: Sequence[Update], key: Hashable) -> None:
         places: dict[Any, int] = {}  # of each distinct AdamArguments

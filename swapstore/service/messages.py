@@ -52,7 +52,7 @@ class Welcome(Message):
     budget: int
     pool_bytes: int
     capacity: int  # the most that a client can lease at once
-    small_limit: int  # a block up to this size may share a shard with others
+    small_limit: int  # a block up to this size may share a request with others
     buffer_bytes: int
     folders: list[bytes]
     io_method: str
@@ -130,7 +130,7 @@ class Update(Message):
     updates: list[Adam]
 
 
-class Spoil(Message):
+class MarkFailed(Message):
     block: Number
     cause: Text
 
@@ -156,7 +156,7 @@ class Done(Message):
 
 
 Note = Allocate | Rename | Clear | Free | Prefetch | Release | SkippedStep
-Request = Lease | Copy | Stream | Update | Spoil | ClearIfLost | Finish | Count
+Request = Lease | Copy | Stream | Update | MarkFailed | ClearIfLost | Finish | Count
 
 
 class Batch(msgspec.Struct, array_like=True, forbid_unknown_fields=True):

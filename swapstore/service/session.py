@@ -95,9 +95,9 @@ class Session:
                 with self._using(n for adam in request.updates for n in adam.blocks) as blocks:
                     # Few keys, since the forecast remembers each.
                     store.update(_updates_for(request, iter(blocks)), request.key % 65521)
-            case m.Spoil(number, cause):
+            case m.MarkFailed(number, cause):
                 with self._using([number]) as (block,):
-                    store.spoil(block, StorageError(cause))
+                    store.mark_failed(block, StorageError(cause))
             case m.ClearIfLost(number):
                 with self._using([number]) as (block,):
                     if was_lost := block.damage is not None:

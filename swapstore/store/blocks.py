@@ -28,7 +28,7 @@ class Access(enum.Enum):
     OVERWRITE = enum.auto()  # every byte is written, so none need be read first
 
 
-class Fate(enum.Enum):
+class AfterUpdate(enum.Enum):
     """What happens to a block once its pending update is over."""
 
     KEEP = enum.auto()
@@ -59,7 +59,7 @@ class Segment(Tracked):
     leaving: Claim | None = None
     failure: StorageError | None = None  # why its last transfer, or its claim, failed
 
-    # On disk: one extent per shard
+    # On disk: one extent per request
     extents: list[Range[Segment]] = field(default_factory=list)
     places: array[int] | None = None
     unreadable: bool = False  # the last read failed
@@ -97,7 +97,7 @@ class Block:
     slot: Range[Block] | None = None  # its place in a slab
     blank: bool = True  # all zeros, whatever the segment holds
     update: Update | None = None
-    fate: Fate = Fate.KEEP
+    after_update: AfterUpdate = AfterUpdate.KEEP
     companions: list[Block] | None = None  # what its last update used, not yet in the forecast
     damage: StorageError | None = None  # why its contents are lost
 

@@ -9,12 +9,12 @@ import ctypes
 import os
 from collections.abc import Hashable, Iterable, Sequence
 
-from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, take_in
+from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, copy_and_checksum
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.errors import ConfigError, StorageError
 from swapstore.store import signals
 from swapstore.store.arena import Arena
-from swapstore.store.blocks import Access, Block, Fate, Segment
+from swapstore.store.blocks import Access, AfterUpdate, Block, Segment
 from swapstore.store.budget import (
     DEFAULT_QUEUE_DEPTH,
     choose_budget,
@@ -31,7 +31,7 @@ from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
 from swapstore.store.stats import DriveStats, Latencies, Stats
 from swapstore.store.tenants import Tenant
-from swapstore.store.updates import Update, Updater, merge_small
+from swapstore.store.updates import Update, UpdateRunner, merge_small
 
 _MAX_WORKERS = 16  # the update is bound by memory bandwidth well before this
 
@@ -67,23 +67,25 @@ class BlockStore:
         self.capacity = self.arena.size - staging  # the most that can be leased at once
         self.memory = self.arena.memory[staging:]
         self.address = self.arena.address + staging
-        self.drives = Drives(files, geometry.shard_size)
+        self.drives = Drives(files, geometry.request_size)
         self.folders = [str(file.folder) for file in files]
         direct = "direct" if all(file.direct for file in files) else "buffered"
         self.io_method = f"{self.pipeline.backend}, {direct}" if files else "none"
 
         window = prefetch_window(self.capacity, len(files))
-        update_window = max(3 * staging, 4 * workers * geometry.shard_size)
+        update_window = max(3 * staging, 4 * workers * geometry.request_size)
         pipeline, drives = self.pipeline, self.drives
         self._residency = residency = Residency(
             self.address, self.capacity, pipeline, drives, geometry.padding
         )
-        self._updater = updater = Updater(residency, pipeline, drives, window, self._seal_fate)
-        self._scheduler = scheduler = Scheduler(residency, updater, window, update_window)
+        self._runner = runner = UpdateRunner(
+            residency, pipeline, drives, window, self._free_or_clear
+        )
+        self._scheduler = scheduler = Scheduler(residency, runner, window, update_window)
         self.monitor = monitor = Monitor(pipeline, lambda: self.demand.advance())
-        self.demand = Demand(monitor, pipeline, residency, updater, scheduler, self.budget)
+        self.demand = Demand(monitor, pipeline, residency, runner, scheduler, self.budget)
         self._lessor = Lessor(
-            monitor, pipeline, self.demand, residency, updater, scheduler, drives, geometry
+            monitor, pipeline, self.demand, residency, runner, scheduler, drives, geometry
         )
         self._blocks: set[Block] = set()
         self._skipped_steps = 0
@@ -109,12 +111,12 @@ class BlockStore:
         with self.monitor:
             self._scheduler.tenants.remove(tenant)
             for block in self._blocks_of(tenant):
-                self._doom((block, Fate.FREE))
+                self._discard((block, AfterUpdate.FREE))
             segments = set()
             for update in self._updates_of(tenant):
                 segments |= {block.segment for block in update.blocks}
                 if not update.job:
-                    self._updater.abandon(update, StorageError("Its owner has gone."))
+                    self._runner.abandon(update, StorageError("Its owner has gone."))
             segments |= {s for s in self._residency.evictor.residents if s.tenant is tenant}
             while any(segment.job or segment.pins for segment in segments):
                 self.monitor.wait()
@@ -135,13 +137,13 @@ class BlockStore:
 
     def free(self, block: Block) -> None:
         """Safe in a finalizer. A pending update still sees the block."""
-        self.monitor.chores.append((self._doom, (block, Fate.FREE)))
+        self.monitor.chores.append((self._discard, (block, AfterUpdate.FREE)))
 
     def clear(self, block: Block) -> None:
         """Makes the block all zeros, after its pending update, at no cost. Safe in a finalizer."""
-        self.monitor.chores.append((self._doom, (block, Fate.CLEAR)))
+        self.monitor.chores.append((self._discard, (block, AfterUpdate.CLEAR)))
 
-    def spoil(self, block: Block, cause: StorageError) -> None:
+    def mark_failed(self, block: Block, cause: StorageError) -> None:
         """Gives up the contents: any use raises until the block is overwritten or cleared."""
         with self.monitor:
             block.damage = cause  # first, so that it holds even if the wait below raises
@@ -150,7 +152,7 @@ class BlockStore:
                     self.demand.finish(block.update)
                 else:
                     self.monitor.wait()
-            if block.fate is not Fate.FREE:
+            if block.after_update is not AfterUpdate.FREE:
                 block.set_blank(False)
                 block.lose(cause)
 
@@ -198,9 +200,11 @@ class BlockStore:
                 with lease as (offset,):
                     sums = 0 if lease.sums is None else lease.sums.buffer_info()[0]
                     target = self.address + offset + first
-                    take_in(address, end - first, target, sums, self.geometry.page_size, inspect)
+                    copy_and_checksum(
+                        address, end - first, target, sums, self.geometry.page_size, inspect
+                    )
             elif inspect:
-                take_in(address, end - first, inspect=inspect)
+                copy_and_checksum(address, end - first, inspect=inspect)
 
     def lasting_segments(self) -> set[Segment]:
         with self.monitor:
@@ -222,7 +226,7 @@ class BlockStore:
             for block in blocks:
                 block.raise_if_damaged()
             if self.drives.files:
-                self._updater.reserve(updates)
+                self._runner.reserve(updates)
             else:
                 self.demand.unpin(self.demand.gather(list({block.segment for block in blocks})))
             forecast = blocks[0].segment.tenant.forecast
@@ -234,7 +238,7 @@ class BlockStore:
                     self.demand.finish(earlier)
                     for block in update.blocks:
                         block.raise_if_damaged()
-                self._updater.add(update)
+                self._runner.add(update)
             self.demand.advance()
 
     def finish_updates(self, tenant: Tenant | None = None) -> None:
@@ -322,22 +326,22 @@ class BlockStore:
         return [block for block in self._blocks if tenant in (None, block.segment.tenant)]
 
     def _updates_of(self, tenant: Tenant | None) -> list[Update]:
-        return [u for u in self._updater.unfinished if tenant in (None, u.blocks[0].segment.tenant)]
+        return [u for u in self._runner.unfinished if tenant in (None, u.blocks[0].segment.tenant)]
 
-    def _doom(self, order: tuple[Block, Fate]) -> None:
-        block, fate = order
-        if block.fate is not Fate.FREE:  # finalizers run in any order
-            block.fate = fate
+    def _discard(self, order: tuple[Block, AfterUpdate]) -> None:
+        block, after_update = order
+        if block.after_update is not AfterUpdate.FREE:  # finalizers run in any order
+            block.after_update = after_update
             if not block.update:
-                self._seal_fate(block)
+                self._free_or_clear(block)
 
-    def _seal_fate(self, block: Block) -> None:
+    def _free_or_clear(self, block: Block) -> None:
         block.set_blank(True)
         block.damage = block.companions = None
-        if block.fate is Fate.FREE:
+        if block.after_update is AfterUpdate.FREE:
             block.segment.tenant.packer.remove(block)
             self._blocks.remove(block)
             block.segment.tenant.forecast.block_count -= 1
         else:
-            block.fate = Fate.KEEP
+            block.after_update = AfterUpdate.KEEP
         self._residency.tidy(block.segment)

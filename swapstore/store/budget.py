@@ -50,18 +50,20 @@ def choose_geometry(
     if type(queue_depth) is not int or not 1 <= queue_depth <= _MAX_QUEUE_DEPTH:
         raise ConfigError(f"queue_depth={queue_depth!r} is not between 1 and {_MAX_QUEUE_DEPTH}.")
     wanted = _DEFAULT_REQUEST if request_size is None else parse_size(request_size, "request_size")
-    shard = min(wanted, _MAX_REQUEST, budget // (128 if request_size is None else 32))
-    shard = max(2 * alignment, 1 << max(0, shard.bit_length() - 1))
-    slots = min(_STAGING_SLOTS * max(1, _DEFAULT_REQUEST // shard) * drives, budget // 10 // shard)
+    request = min(wanted, _MAX_REQUEST, budget // (128 if request_size is None else 32))
+    request = max(2 * alignment, 1 << max(0, request.bit_length() - 1))
+    slots = min(
+        _STAGING_SLOTS * max(1, _DEFAULT_REQUEST // request) * drives, budget // 10 // request
+    )
     slots = max(MAX_OPERANDS, slots) if drives else 0
-    if (slots + 1) * shard > budget:
+    if (slots + 1) * request > budget:
         raise ConfigError(
             f"host_memory is {format_size(budget)}, and these drives' alignment needs "
-            f"at least {format_size((slots + 1) * shard)}."
+            f"at least {format_size((slots + 1) * request)}."
         )
-    page = max(alignment, min(_PAGE, shard // 2))
-    padding = 5 * alignment if shard >= 256 * alignment else 0
-    return Geometry(alignment, page, shard, slots, queue_depth, padding)
+    page = max(alignment, min(_PAGE, request // 2))
+    padding = 5 * alignment if request >= 256 * alignment else 0
+    return Geometry(alignment, page, request, slots, queue_depth, padding)
 
 
 def prefetch_window(capacity: int, drives: int) -> int:

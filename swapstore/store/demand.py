@@ -17,7 +17,7 @@ from swapstore.store.drives import DiskFullError
 from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
-from swapstore.store.updates import Update, Updater
+from swapstore.store.updates import Update, UpdateRunner
 
 
 class Pins:
@@ -37,7 +37,7 @@ class Demand:
         monitor: Monitor,
         pipeline: Pipeline,
         residency: Residency,
-        updater: Updater,
+        runner: UpdateRunner,
         scheduler: Scheduler,
         budget: int,
     ) -> None:
@@ -45,7 +45,7 @@ class Demand:
         self._monitor = monitor
         self._pipeline = pipeline
         self._residency = residency
-        self._updater = updater
+        self._runner = runner
         self._scheduler = scheduler
         self._budget = budget
         self._pins: set[Pins] = set()
@@ -108,30 +108,30 @@ class Demand:
                 self._start(update, keep_first)
             except DiskFullError as disk_full:
                 # The results can stay in the pool, if what is there now has a place on disk.
-                homeless = [s for s in self._updater.homeless(update) if s.slab is None]
+                unplaced = [s for s in self._runner.unplaced(update) if s.slab is None]
                 try:
-                    self._start(update, False, homeless)
+                    self._start(update, False, unplaced)
                 except BudgetError:
                     raise disk_full from None
             except CorruptionError as error:
                 if not (update.job or update.done):
-                    self._updater.abandon(update, error)
+                    self._runner.abandon(update, error)
         elif update.job:
             self._pipeline.hurry(update.job)
         while not update.done:
             self._monitor.wait()
 
     def _start(self, update: Update, keep_first: bool, results: Sequence[Segment] = ()) -> None:
-        pins = self.gather([*self._updater.must_be_resident(update), *results], results)
+        pins = self.gather([*self._runner.must_be_resident(update), *results], results)
         try:
             lead = update.blocks[0].segment
             if keep_first and not (update.job or update.done or lead.job):
                 with contextlib.suppress(DiskFullError):
                     self._residency.place(lead, lead.tenant.forecast.horizon)
-            while not (update.job or update.done or self._updater.can_start(update)):
+            while not (update.job or update.done or self._runner.can_start(update)):
                 self._monitor.wait()
             if not (update.job or update.done):
-                self._updater.start(update, urgent=True)
+                self._runner.start(update, urgent=True)
         finally:
             self.unpin(pins)
 
@@ -172,7 +172,7 @@ class Demand:
                 self._monitor.wait()
             elif repacked:
                 # With drives, what a pending update holds has left the pool already.
-                if residency.evictor.has_drives or not self._updater.start_releasing():
+                if residency.evictor.has_drives or not self._runner.start_releasing():
                     raise self._evict_all() or self._shortage(segments)
                 repacked = False
             else:

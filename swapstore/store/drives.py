@@ -1,4 +1,4 @@
-"""Space on the drives. A segment's shards are dealt round the drives, so that they work at once."""
+"""Space on the drives. A segment is striped across them, so that they work at once."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ from swapstore.sizes import format_size
 from swapstore.store.blocks import Segment
 from swapstore.store.ranges import Range, Ranges
 
-_SHARDS_PER_GROWTH = 16
+_REQUESTS_PER_GROWTH = 16
 
 
 class DiskFullError(StorageError):
@@ -20,11 +20,11 @@ class DiskFullError(StorageError):
 
 
 class Drives:
-    def __init__(self, files: Sequence[SwapFile], shard_size: int) -> None:
+    def __init__(self, files: Sequence[SwapFile], request_size: int) -> None:
         self.files = files
         self.io_errors = 0
         self.checksum_errors = 0
-        self._shard_size = shard_size
+        self._request_size = request_size
         self._spaces: list[Ranges[Segment]] = [Ranges() for _ in files]
         self._truncated = [False] * len(files)
         self._trimmed = [False] * len(files)  # so its free space is no longer reserved
@@ -53,8 +53,8 @@ class Drives:
             return
         segment.places = array("Q")
         try:
-            for start in range(0, segment.size, self._shard_size):
-                drive, extent = self._take(min(self._shard_size, segment.size - start), segment)
+            for start in range(0, segment.size, self._request_size):
+                drive, extent = self._take(min(self._request_size, segment.size - start), segment)
                 segment.extents.append(extent)
                 segment.places.append(drive << DRIVE_SHIFT | extent.offset)
         except StorageError:
@@ -72,7 +72,7 @@ class Drives:
             drive = self._turn = (self._turn + 1) % len(self.files)
             space, file = self._spaces[drive], self.files[drive]
             # Growing in large steps keeps the file contiguous; the exact size uses up the rest.
-            for growth in (0, _SHARDS_PER_GROWTH * self._shard_size, size):
+            for growth in (0, _REQUESTS_PER_GROWTH * self._request_size, size):
                 try:
                     if growth:
                         self._truncated[drive] |= file.was_truncated()
@@ -114,7 +114,7 @@ class Drives:
         truncated = self._truncated[failure.drive] or file.was_truncated()
         if failure.errno == errno.EBADMSG and not truncated:
             self.checksum_errors += 1
-            # A slab is one shard, so this is the damaged page's place in it.
+            # A slab is one request, so this is the damaged page's place in it.
             at = failure.offset - segment.extents[0].offset if segment.extents else 0
             return CorruptionError(
                 f"Checksum mismatch in {segment.describe(at)}, at {where}: "

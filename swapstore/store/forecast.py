@@ -31,7 +31,7 @@ class Need(enum.IntEnum):
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Tracked:
-    """What a cache holds as a whole: the pool's segment, or the card's slot."""
+    """What a cache holds as a whole: the pool's segment, or the device's slot."""
 
     filled: bool = False  # the cache holds the contents
     freed: bool = False

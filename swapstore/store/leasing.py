@@ -3,7 +3,7 @@
 import ctypes
 
 from swapstore.aio import Geometry, Pipeline
-from swapstore.aio.intake import PIECE
+from swapstore.aio.copying import PIECE
 from swapstore.errors import BudgetError
 from swapstore.store.blocks import Access, Block
 from swapstore.store.demand import Demand
@@ -14,7 +14,7 @@ from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
 from swapstore.store.streaming import Streamer
-from swapstore.store.updates import Updater
+from swapstore.store.updates import UpdateRunner
 
 
 class Lessor:
@@ -24,7 +24,7 @@ class Lessor:
         pipeline: Pipeline,
         demand: Demand,
         residency: Residency,
-        updater: Updater,
+        runner: UpdateRunner,
         scheduler: Scheduler,
         drives: Drives,
         geometry: Geometry,
@@ -33,7 +33,7 @@ class Lessor:
         self._monitor = monitor
         self._demand = demand
         self._residency = residency
-        self._updater = updater
+        self._runner = runner
         self._scheduler = scheduler
         self._streamer = Streamer(monitor, pipeline, residency, drives, geometry.page_size)
         self._has_drives = bool(drives.files)
@@ -114,7 +114,7 @@ class Lessor:
             if block.blank and not writing:
                 ctypes.memset(address, 0, end - first if address else 0)
             elif segment.region or (
-                writing and not self._residency.under_pressure and self._updater.promote(segment)
+                writing and not self._residency.under_pressure and self._runner.promote(segment)
             ):
                 return self._lease_for_copy(block, access)
             elif address:

@@ -65,9 +65,9 @@ class Packer:
             segment, _ = sparse.popitem()
             if _has_room(segment, size):
                 return segment
-        # Slabs double, so that a few small tensors do not tie up a whole shard.
+        # Slabs double, so that a few small tensors do not tie up a whole request.
         wanted = max(2 * full.size if full else _FIRST_SLAB, 1 << (4 * size - 1).bit_length())
-        slab_size = min(wanted, self._geometry.shard_size)
+        slab_size = min(wanted, self._geometry.request_size)
         segment = self._segment(slab_size, Ranges(slab_size), "")
         self._group_of[segment] = group
         return segment
@@ -80,7 +80,7 @@ class Packer:
 
 def small_limit(geometry: Geometry, capacity: int) -> int:
     # An update needs up to six slabs in the pool at once, which a tiny pool cannot promise.
-    return geometry.shard_size // 4 if capacity >= 32 * geometry.shard_size else 0
+    return geometry.request_size // 4 if capacity >= 32 * geometry.request_size else 0
 
 
 def _has_room(segment: Segment, size: int) -> bool:

@@ -84,7 +84,7 @@ class Residency:
             else:
                 self._hand_over(victim, claim)
         if not claim.writes_left:
-            self._settle(claim)
+            self._finish_claim(claim)
         return True
 
     def fill(self, segment: Segment, urgent: bool = False) -> None:
@@ -165,7 +165,7 @@ class Residency:
         region.owner = claim
         claim.pieces.append(region)
 
-    def _settle(self, claim: Claim) -> None:
+    def _finish_claim(self, claim: Claim) -> None:
         segment = claim.segment
         segment.arriving = None
         for piece in claim.pieces:
@@ -197,5 +197,5 @@ class Residency:
                 self._hand_over(segment, claim)
             claim.writes_left -= 1
             if not claim.writes_left:
-                self._settle(claim)
+                self._finish_claim(claim)
         self.tidy(segment)

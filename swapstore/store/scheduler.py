@@ -7,14 +7,14 @@ from swapstore.store.blocks import Segment
 from swapstore.store.forecast import NEVER, Need
 from swapstore.store.residency import Residency
 from swapstore.store.tenants import Tenant
-from swapstore.store.updates import Update, Updater
+from swapstore.store.updates import Update, UpdateRunner
 
 
 class Scheduler:
     def __init__(
         self,
         residency: Residency,
-        updater: Updater,
+        runner: UpdateRunner,
         window: int,
         update_window: int,
     ) -> None:
@@ -22,7 +22,7 @@ class Scheduler:
         self.paused = False  # after a failure; the next demand tries again and reports it
         self._update_window = update_window
         self._residency = residency
-        self._updater = updater
+        self._runner = runner
         self.tenants: deque[Tenant] = deque()  # they take turns at going first
 
     def hint(self, segment: Segment) -> None:
@@ -85,25 +85,25 @@ class Scheduler:
             forecast.pass_upcoming()
 
     def _start_updates(self, tenant: Tenant) -> None:
-        updater, queue = self._updater, tenant.updates
-        while queue and updater.running_bytes < self._update_window:
+        runner, queue = self._runner, tenant.updates
+        while queue and runner.running_bytes < self._update_window:
             update = queue[0]
             if not (update.job or update.done):
-                if not (self._prepare(update) and updater.can_start(update)):
+                if not (self._prepare(update) and runner.can_start(update)):
                     return
-                updater.start(update)
+                runner.start(update)
             queue.popleft()
 
     def _prepare(self, update: Update) -> bool:
         """Says whether the update's time has come, and if so fetches what it needs."""
         lead = update.blocks[0].segment
-        forecast, updater = lead.tenant.forecast, self._updater
+        forecast, runner = lead.tenant.forecast, self._runner
         if not (lead.region or lead.arriving or update.impatient):
             # Running it early would send the result to disk, only to be read again.
             too_early = forecast.horizon <= forecast.distance(lead) < NEVER
-            if too_early and lead.size <= self._residency.pool.size and not updater.promote(lead):
+            if too_early and lead.size <= self._residency.pool.size and not runner.promote(lead):
                 return False
-        for segment in updater.must_be_resident(update):
+        for segment in runner.must_be_resident(update):
             if not segment.filled:
                 self._fetch(segment, forecast.horizon)
         return True

@@ -1,4 +1,4 @@
-"""Deferred updates: a native kernel run over several blocks, shard by shard.
+"""Deferred updates: a native kernel run over several blocks, request by request.
 
 Operands that are in the pool are updated in place. The others stream through the staging buffers
 and never need a region of their own, so an update can be far larger than the pool.
@@ -15,7 +15,7 @@ from typing import Any
 
 from swapstore.aio import READ, SUM, WRITE, Failure, Job, Kernel, Operand, Pipeline
 from swapstore.errors import StorageError
-from swapstore.store.blocks import Block, Fate, Segment
+from swapstore.store.blocks import AfterUpdate, Block, Segment
 from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.residency import Residency
 
@@ -52,14 +52,14 @@ def merge_small(updates: Iterable[Update]) -> Iterator[Update]:
             yield Update(blocks, written, len(parts), parts[0].kernel, parts)
 
 
-class Updater:
+class UpdateRunner:
     def __init__(
         self,
         residency: Residency,
         pipeline: Pipeline,
         drives: Drives,
         spare_room: int,
-        seal_fate: Callable[[Block], None],
+        free_or_clear: Callable[[Block], None],
     ) -> None:
         self.unfinished: dict[Update, None] = {}
         self.running_bytes = 0
@@ -67,14 +67,14 @@ class Updater:
         self._pipeline = pipeline
         self._drives = drives
         self._spare_room = spare_room
-        self._seal_fate = seal_fate
+        self._free_or_clear = free_or_clear
 
     def reserve(self, updates: Iterable[Update]) -> None:
         """Takes disk space for the results that the pool has no room for, or else raises with
         none taken. An update that waits for space would keep its weight from being read."""
         residency, drives = self._residency, self._drives
         room, overflow = residency.pool.free_bytes, []
-        for segment in dict.fromkeys(s for update in updates for s in self.homeless(update)):
+        for segment in dict.fromkeys(s for update in updates for s in self.unplaced(update)):
             if segment.size <= room:
                 room -= segment.size
             else:
@@ -92,7 +92,7 @@ class Updater:
                 needed = sum(segment.size for segment in overflow)
                 raise drives.shortage("the state that this step adds", needed) from None
 
-    def homeless(self, update: Update) -> list[Segment]:
+    def unplaced(self, update: Update) -> list[Segment]:
         """The results that have a place neither in the pool nor on the drives."""
         return [
             block.segment
@@ -171,14 +171,14 @@ class Updater:
             if written:
                 block.set_blank(False)
                 block.lose(cause)
-            if block.fate is not Fate.KEEP:
-                self._seal_fate(block)
+            if block.after_update is not AfterUpdate.KEEP:
+                self._free_or_clear(block)
 
     def start_releasing(self) -> bool:
         """Starts the updates whose end will free a block, and says whether there were any."""
         started = False
         for update in self.unfinished:
-            releases = any(block.fate is not Fate.KEEP for block in update.blocks)
+            releases = any(block.after_update is not AfterUpdate.KEEP for block in update.blocks)
             if releases and not update.job and self.can_start(update):
                 self.start(update, urgent=True)
                 started = True
@@ -227,8 +227,8 @@ class Updater:
                     segment.summed = bool(flags & SUM)
             if error and written:
                 block.lose(error)
-            if block.fate is not Fate.KEEP:
-                self._seal_fate(block)
+            if block.after_update is not AfterUpdate.KEEP:
+                self._free_or_clear(block)
             elif not segment.live_blocks:
                 self._residency.tidy(segment)
 

@@ -4,7 +4,7 @@ import errno
 import sys
 
 from aio.disks import FakeDisk
-from aio.rig import SHARD, SIZE, Rig
+from aio.rig import REQUEST, SIZE, Rig
 
 from swapstore.aio import READ, SUM, WRITE, pipeline
 
@@ -27,7 +27,7 @@ def fails(rig, disk, flags, expected, **faults):
         assert failure, f"seed {seed}"
         assert (failure.errno, failure.writing) == (expected, flags != READ), f"seed {seed}"
         assert failure.offset < rig.files[failure.drive].size
-        assert expected == errno.EBADMSG or failure.offset % SHARD == 0
+        assert expected == errno.EBADMSG or failure.offset % REQUEST == 0
         disk.behave()
         assert rig.read() == data, f"seed {seed}"
 

@@ -7,8 +7,8 @@ from array import array
 
 from swapstore.aio import DRIVE_SHIFT, READ, SUM, WRITE, Geometry, Pipeline, SwapFile
 
-PAGE, SHARD, SHARDS, SLOTS = 8192, 32768, 48, 6
-SIZE = SHARDS * SHARD
+PAGE, REQUEST, REQUESTS, SLOTS = 8192, 32768, 48, 6
+SIZE = REQUESTS * REQUEST
 
 
 def address_of(memory):
@@ -21,12 +21,12 @@ class Rig:
         for file in self.files:
             file.grow(SIZE // drives)
         self.places = array(
-            "Q", (i % drives << DRIVE_SHIFT | i // drives * SHARD for i in range(SHARDS))
+            "Q", (i % drives << DRIVE_SHIFT | i // drives * REQUEST for i in range(REQUESTS))
         )
         self.sums = array("I", bytes(4 * SIZE // PAGE))
         self.memory = mmap.mmap(-1, SIZE)
-        self.staging = mmap.mmap(-1, SLOTS * SHARD)
-        geometry = Geometry(4096, PAGE, SHARD, SLOTS, queue_depth)
+        self.staging = mmap.mmap(-1, SLOTS * REQUEST)
+        geometry = Geometry(4096, PAGE, REQUEST, SLOTS, queue_depth)
         self.pipeline = Pipeline(self.files, geometry, address_of(self.staging), 2, backend)
 
     def __enter__(self):

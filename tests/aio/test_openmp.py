@@ -9,12 +9,12 @@ from programs import run
 
 PROGRAM = """
 import ctypes, sys, torch
-from swapstore.aio import take_in
+from swapstore.aio import copy_and_checksum
 regions = ctypes.c_int.in_dll(ctypes.CDLL(sys.argv[1]), "regions")
 torch.set_num_threads(2)
 source = torch.ones(1 << 20)
 by_torch = regions.value
-take_in(source.data_ptr(), source.nbytes)
+copy_and_checksum(source.data_ptr(), source.nbytes)
 assert by_torch and regions.value == by_torch + 1, (by_torch, regions)
 """
 

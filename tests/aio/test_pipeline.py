@@ -4,10 +4,10 @@ import random
 from pathlib import Path
 
 import pytest
-from aio.rig import PAGE, SHARD, SIZE, Rig, address_of
+from aio.rig import PAGE, REQUEST, SIZE, Rig, address_of
 
 from swapstore import ConfigError
-from swapstore.aio import READ, SUM, WRITE, copy_kernel, pipeline, take_in
+from swapstore.aio import READ, SUM, WRITE, copy_and_checksum, copy_kernel, pipeline
 from swapstore.log import warn_once
 
 
@@ -18,13 +18,13 @@ def rig(tmp_path, backend):
         yield rig
 
 
-@pytest.mark.parametrize("size", [0, 1, 4095, PAGE, SHARD + 1, SIZE - 1, SIZE])
+@pytest.mark.parametrize("size", [0, 1, 4095, PAGE, REQUEST + 1, SIZE - 1, SIZE])
 def test_round_trip(rig, size):
     assert rig.write_random(size=size) == rig.read(size)
     padded = -(-size // 4096) * 4096
     counters = rig.pipeline.counters
     assert sum(counters.read_bytes) == sum(counters.written_bytes) == padded
-    assert counters.requests == 2 * -(-size // SHARD)
+    assert counters.requests == 2 * -(-size // REQUEST)
 
 
 def test_pages_never_written_are_zeros_without_a_read(rig):
@@ -34,7 +34,7 @@ def test_pages_never_written_are_zeros_without_a_read(rig):
 
 def test_staged_copies_move_exactly_their_range(rig):
     data = bytearray(rig.write_random())
-    first, end = PAGE + 5, SIZE - 3 * SHARD - 7
+    first, end = PAGE + 5, SIZE - 3 * REQUEST - 7
     data[first:end] = patch = bytearray(random.Random(1).randbytes(end - first))
     copy_in = copy_kernel(address_of(patch), first, end, True, patch)
     assert rig.run(READ | SUM | WRITE, first=PAGE, kernel=copy_in) is None
@@ -48,7 +48,7 @@ def test_staged_copies_move_exactly_their_range(rig):
 def test_sums_noted_while_copying_verify(rig):
     data = bytearray(random.Random(0).randbytes(SIZE - 13))
     sums = rig.sums.buffer_info()[0]
-    take_in(address_of(data), len(data), address_of(rig.memory), sums, PAGE)
+    copy_and_checksum(address_of(data), len(data), address_of(rig.memory), sums, PAGE)
     assert rig.run(WRITE, end=len(data)) is None
     assert rig.read(len(data)) == data
 
@@ -74,12 +74,12 @@ def test_every_one_of_many_jobs_finishes_once(rig):
 def test_a_changed_page_is_located(rig):
     rig.write_random()
     with open(f"/proc/self/fd/{rig.files[1].fd}", "r+b", buffering=0) as file:
-        file.seek(2 * SHARD + PAGE + 100)
+        file.seek(2 * REQUEST + PAGE + 100)
         file.write(b"not what was written")
-    assert rig.run(READ) == (errno.EBADMSG, 0, 1, 2 * SHARD + PAGE, False)
+    assert rig.run(READ) == (errno.EBADMSG, 0, 1, 2 * REQUEST + PAGE, False)
 
 
-@pytest.mark.parametrize("length", [0, SHARD + 100])
+@pytest.mark.parametrize("length", [0, REQUEST + 100])
 def test_a_file_that_ends_early_fails(rig, length):
     rig.write_random()
     os.ftruncate(rig.files[0].fd, length)

@@ -10,7 +10,7 @@ from torch import nn
 from twins import language_model, train
 
 import swapstore
-from swapstore.hf.saved import tensors_in
+from swapstore.paging.files.saved import tensors_in
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])

@@ -241,9 +241,9 @@ def test_a_load_that_fails_halfway_leaves_no_usable_mixture(open_store, path, mo
     run = Run(open_store("512KiB"), seed=1).train(1)
     read = reader.Reader.read
 
-    def interrupted(self, chunks, targets, crew):
+    def interrupted(self, chunks, targets, workers):
         overwriting = "model/turned" in targets
-        read(self, chunks[:3] if overwriting else chunks, targets, crew)
+        read(self, chunks[:3] if overwriting else chunks, targets, workers)
         if overwriting:
             raise KeyboardInterrupt
 

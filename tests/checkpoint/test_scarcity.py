@@ -13,7 +13,7 @@ from runs import Run, assert_same_state
 from safetensors.torch import load_file
 
 import swapstore
-from swapstore.checkpoint import crew
+from swapstore.checkpoint import workers
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -35,8 +35,8 @@ def test_without_threads_the_caller_does_the_work(open_store, path, monkeypatch,
 
 
 def test_one_buffer_is_enough_and_none_is_a_typed_error(path, monkeypatch):
-    arena, limit = crew.Arena, 64 << 10
-    monkeypatch.setattr(crew, "Arena", lambda size: arena(size if size <= limit else 1 << 60))
+    arena, limit = workers.Arena, 64 << 10
+    monkeypatch.setattr(workers, "Arena", lambda size: arena(size if size <= limit else 1 << 60))
     run = Run().train(1).save(path)
     other = Run(seed=1).load(path)
     assert_same_state(other.state(), run.state())

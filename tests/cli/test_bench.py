@@ -44,7 +44,10 @@ def test_the_sweep_prints_a_section_that_a_config_honours(tmp_path):
     }
     engine, *_ = swapstore.initialize(model=torch.nn.Linear(2, 2), config=config)
     geometry = blocks_of(engine.store).geometry
-    assert config["aio"] == {"block_size": geometry.shard_size, "queue_depth": geometry.queue_depth}
+    assert config["aio"] == {
+        "block_size": geometry.request_size,
+        "queue_depth": geometry.queue_depth,
+    }
 
 
 @pytest.mark.parametrize(

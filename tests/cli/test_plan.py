@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from configs import nvme_config
-from oracle import settled
+from oracle import final_stats
 from typer.testing import CliRunner
 
 import swapstore
@@ -56,7 +56,7 @@ def test_disk_and_traffic_are_within_a_tenth_of_a_real_run(
     with swapstore.initialize(model=model, config=config)[0] as engine:
         for step in range(5 * accumulation):
             engine.backward(engine(input_ids=ids, labels=ids).loss)
-            stats += [settled(engine.store)] * (step % accumulation == 0)
+            stats += [final_stats(engine.store)] * (step % accumulation == 0)
             engine.step()
     assert planned["trained_parameters"] == sum(
         p.numel() for p in model.parameters() if p.requires_grad

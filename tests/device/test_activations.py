@@ -11,11 +11,11 @@ from swapstore.paging.device import tier_for
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("paged", [False, True])
-def test_gradients_are_identical(open_store, card, paged, checkpointing):
+def test_gradients_are_identical(open_store, accelerator, paged, checkpointing):
     store, model, plain = open_store(), mlp(depth=16), mlp(depth=16)
     if paged:
         swapstore.offload(model, store)
-    tier = tier_for(store, card, "512KiB")
+    tier = tier_for(store, accelerator, "512KiB")
 
     def loss_of(network, inputs):
         if checkpointing:

@@ -19,9 +19,9 @@ from torch import nn
 
 import swapstore
 from swapstore.paging import device
-from swapstore.paging.device.porters import Porters
 from swapstore.paging.device.sums import LateSums
 from swapstore.paging.device.tier import Tier
+from swapstore.paging.device.transfers import CopyWorkers
 from swapstore.store import blocks_of
 
 twin_only = pytest.mark.not_on("cuda", reason="it steers the twin")
@@ -29,7 +29,7 @@ labelled = pytest.mark.not_on("twin", reason="the twin's tensors are labelled cp
 
 
 def tier_of(model):
-    return next(model.parameters())._backing.tier
+    return next(model.parameters())._storage.tier
 
 
 def train(model, optimizer, steps=3, accumulate=1):
@@ -48,9 +48,9 @@ def sgd(model, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("budget", ["192KiB", "64MiB"])
-def test_adams_new_weights_replace_those_on_the_card(card, open_store, dtype, budget):
+def test_adams_new_weights_replace_those_on_the_device(accelerator, open_store, dtype, budget):
     store = open_store("512KiB")
-    model, plain = swapstore.offload(mlp().to(dtype), store, card, budget), mlp().to(dtype)
+    model, plain = swapstore.offload(mlp().to(dtype), store, accelerator, budget), mlp().to(dtype)
     for each in (model, plain):
         train(each, swapstore.AdamW(each.parameters()), accumulate=2)
     assert_same_weights(model, plain)
@@ -59,8 +59,8 @@ def test_adams_new_weights_replace_those_on_the_card(card, open_store, dtype, bu
     assert tier_of(model).uploads.moved_bytes >= 3 * weight_bytes(model)
 
 
-def test_clipping_uses_the_cards_norms_and_fetches_them_once(card, open_store, monkeypatch):
-    model, plain = swapstore.offload(mlp(), open_store(), card, "16MiB"), mlp()
+def test_clipping_uses_the_cards_norms_and_fetches_them_once(accelerator, open_store, monkeypatch):
+    model, plain = swapstore.offload(mlp(), open_store(), accelerator, "16MiB"), mlp()
     fetches, fetch = [], LateSums.fetch
     monkeypatch.setattr(LateSums, "fetch", lambda self: fetches.append(fetch(self)))
     loss = loss_of(model, 0)
@@ -75,8 +75,10 @@ def test_clipping_uses_the_cards_norms_and_fetches_them_once(card, open_store, m
     assert_same_gradients(model, plain, rtol=1e-5)
 
 
-def test_weights_that_fit_stay_on_the_card(card, open_store):
-    model = swapstore.offload(mlp(), open_store("256KiB"), card, "2MiB").requires_grad_(False)
+def test_weights_that_fit_stay_on_the_device(accelerator, open_store):
+    model = swapstore.offload(mlp(), open_store("256KiB"), accelerator, "2MiB").requires_grad_(
+        False
+    )
     for step in range(4):
         assert_same(loss_of(model, step), loss_of(mlp(), step))
     tier_of(model).uploads.close()
@@ -84,15 +86,15 @@ def test_weights_that_fit_stay_on_the_card(card, open_store):
 
 
 @twin_only
-def test_the_budget_holds_and_copies_are_asked_for_ahead(card, open_store, monkeypatch):
-    model = swapstore.offload(mlp(), open_store("512KiB"), card, "400KiB")
+def test_the_budget_holds_and_copies_are_asked_for_ahead(accelerator, open_store, monkeypatch):
+    model = swapstore.offload(mlp(), open_store("512KiB"), accelerator, "400KiB")
     optimizer, tier = swapstore.AdamW(model.parameters()), tier_of(model)
     train(model, optimizer)
     uploads, admit = [], Tier._admit
 
-    def noting(self, backing, fetch):
-        uploads.extend([backing.slot.pins] * fetch)
-        admit(self, backing, fetch)
+    def noting(self, storage, fetch):
+        uploads.extend([storage.slot.pins] * fetch)
+        admit(self, storage, fetch)
 
     monkeypatch.setattr(Tier, "_admit", noting)
     train(model, optimizer)
@@ -102,18 +104,18 @@ def test_the_budget_holds_and_copies_are_asked_for_ahead(card, open_store, monke
 
 
 WAITS = {
-    "for an upload": (Tier, "_follow", lambda self, upload: None),
-    "for a copy, before its lease ends": (Porters, "_see_it_through", lambda self, copied: None),
-    "for a download": (Tier, "settle", lambda self, backing: self.send_home(backing)),
+    "for an upload": (Tier, "_await_upload", lambda self, upload: None),
+    "for a copy, before its lease ends": (CopyWorkers, "_wait_for_copy", lambda self, copied: None),
+    "for a download": (Tier, "sync_block", lambda self, storage: self.write_back(storage)),
     "for the kernels, before a copy": (Twin, "record", lambda self: Twin.long_ago),
 }
 
 
 @twin_only
 @pytest.mark.parametrize("wait", [None, *WAITS])
-def test_removing_a_wait_gives_wrong_numbers(card, open_store, monkeypatch, wait):
+def test_removing_a_wait_gives_wrong_numbers(accelerator, open_store, monkeypatch, wait):
     monkeypatch.setattr(Twin, "delay", 0.004)
-    model = swapstore.offload(mlp(depth=3), open_store("256KiB"), card, "140KiB")
+    model = swapstore.offload(mlp(depth=3), open_store("256KiB"), accelerator, "140KiB")
     monkeypatch.setattr(Twin, "long_ago", tier_of(model)._backend.record(), raising=False)
     if wait:
         monkeypatch.setattr(*WAITS[wait])
@@ -122,9 +124,9 @@ def test_removing_a_wait_gives_wrong_numbers(card, open_store, monkeypatch, wait
 
 
 @twin_only
-def test_out_of_memory_drops_the_cache_and_retries(card, open_store, monkeypatch):
+def test_out_of_memory_drops_the_cache_and_retries(accelerator, open_store, monkeypatch):
     monkeypatch.setattr(Twin, "enforced", True)
-    model = swapstore.offload(mlp(), open_store(), card, "900KiB")
+    model = swapstore.offload(mlp(), open_store(), accelerator, "900KiB")
     tier = tier_of(model)
     loss_of(model, 0)
     tier._backend.foreign = 700 << 10
@@ -141,9 +143,9 @@ def test_out_of_memory_drops_the_cache_and_retries(card, open_store, monkeypatch
 
 
 @twin_only
-def test_out_of_memory_in_an_ordinary_operation(card, open_store, monkeypatch, caplog):
+def test_out_of_memory_in_an_ordinary_operation(accelerator, open_store, monkeypatch, caplog):
     monkeypatch.setattr(Twin, "enforced", True)
-    model = swapstore.offload(mlp(), open_store(), card, "900KiB")
+    model = swapstore.offload(mlp(), open_store(), accelerator, "900KiB")
     loss_of(model, 0)
     with pytest.raises(torch.OutOfMemoryError):
         tier_of(model)._backend.demand(500 << 10)
@@ -153,7 +155,7 @@ def test_out_of_memory_in_an_ordinary_operation(card, open_store, monkeypatch, c
 
 
 @pytest.mark.gpu
-def test_out_of_memory_on_a_real_card(open_store):
+def test_out_of_memory_on_a_real_device(open_store):
     torch.cuda.empty_cache()
     with swapstore.building(open_store("512MiB"), "cuda", "1GiB"):
         model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(12)))
@@ -170,36 +172,38 @@ def test_out_of_memory_on_a_real_card(open_store):
 
 
 @twin_only
-def test_the_default_budget_and_the_summary(card, open_store, monkeypatch, caplog):
+def test_the_default_budget_and_the_summary(accelerator, open_store, monkeypatch, caplog):
     monkeypatch.setattr(device, "Tier", Tier)
     with caplog.at_level("INFO", "swapstore"):
-        swapstore.offload(mlp(), open_store(), card)
-    assert f"up to 256 KiB on {card}" in caplog.text
+        swapstore.offload(mlp(), open_store(), accelerator)
+    assert f"up to 256 KiB on {accelerator}" in caplog.text
 
 
 @twin_only
-def test_a_pool_that_cannot_be_registered_still_works(card, open_store, monkeypatch, caplog):
+def test_a_pool_that_cannot_be_registered_still_works(accelerator, open_store, monkeypatch, caplog):
     monkeypatch.setattr(Twin, "register", lambda *_: False)
-    model = swapstore.offload(mlp(depth=3), open_store(f"{700 + len(str(card))}KiB"), card)
+    model = swapstore.offload(
+        mlp(depth=3), open_store(f"{700 + len(str(accelerator))}KiB"), accelerator
+    )
     assert "could not be pinned" in caplog.text
     assert_same_weights(sgd(model), sgd(mlp(depth=3)))
 
 
-def test_closing_gives_everything_back(card, open_store):
+def test_closing_gives_everything_back(accelerator, open_store):
     store = open_store()
-    model = swapstore.offload(mlp(), store, card, "16MiB")
+    model = swapstore.offload(mlp(), store, accelerator, "16MiB")
     loss_of(model, 0).backward()
     tier = tier_of(model)
     store.close()
     assert (tier.held_bytes, getattr(tier._backend, "registered", None)) == (0, None)
-    assert not [thread for thread in threading.enumerate() if thread.name == "swapstore-porter"]
+    assert not [thread for thread in threading.enumerate() if thread.name == "swapstore-copy"]
     with pytest.raises(swapstore.StorageError, match="closed"):
         loss_of(model, 0)
 
 
-def test_a_deleted_model_leaves_the_card(card, open_store):
+def test_a_deleted_model_leaves_the_device(accelerator, open_store):
     store = open_store()
-    model = sgd(swapstore.offload(mlp(depth=3), store, card, "16MiB"))
+    model = sgd(swapstore.offload(mlp(depth=3), store, accelerator, "16MiB"))
     tier = tier_of(model)
     tier.uploads.close(), tier.downloads.close()
     del model
@@ -208,9 +212,9 @@ def test_a_deleted_model_leaves_the_card(card, open_store):
     assert (tier.held_bytes, store.stats().stored_bytes) == (0, 0)
 
 
-def test_a_failed_copy_raises_and_loses_nothing(card, open_store, monkeypatch):
+def test_a_failed_copy_raises_and_loses_nothing(accelerator, open_store, monkeypatch):
     store = open_store()
-    model, plain = swapstore.offload(mlp(), store, card, "300KiB"), mlp()
+    model, plain = swapstore.offload(mlp(), store, accelerator, "300KiB"), mlp()
     with torch.no_grad():
         model[0].weight.add_(1), plain[0].weight.add_(1)
 
@@ -225,12 +229,14 @@ def test_a_failed_copy_raises_and_loses_nothing(card, open_store, monkeypatch):
     assert_same_weights(sgd(model), sgd(plain))
 
 
-def test_threads_share_a_tier(card, open_store):
+def test_threads_share_a_tier(accelerator, open_store):
     store = open_store("512KiB")
-    models = [swapstore.offload(mlp(depth=6, seed=s), store, card, "300KiB") for s in range(3)]
+    models = [
+        swapstore.offload(mlp(depth=6, seed=s), store, accelerator, "300KiB") for s in range(3)
+    ]
 
     def work(model):
-        with card:
+        with accelerator:
             sgd(model)
 
     threads = [threading.Thread(target=work, args=(model,)) for model in models]
@@ -243,7 +249,7 @@ def test_threads_share_a_tier(card, open_store):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("optimizer", [swapstore.AdamW, torch.optim.AdamW])
-def test_a_checkpoint_resumes_exactly(card, open_store, tmp_path, dtype, optimizer):
+def test_a_checkpoint_resumes_exactly(accelerator, open_store, tmp_path, dtype, optimizer):
     run = Run(open_store("512KiB"), dtype, optimizer).train(2).save(tmp_path / "saved")
     expected = run.train(2).state()
     assert_same_state(run.load(tmp_path / "saved").train(2).state(), expected)
@@ -253,7 +259,7 @@ def test_a_checkpoint_resumes_exactly(card, open_store, tmp_path, dtype, optimiz
 
 
 @labelled
-def test_moving_a_model_moves_no_bytes(card, open_store):
+def test_moving_a_model_moves_no_bytes(accelerator, open_store):
     with torch.device("cpu"):
         store, plain = open_store(), mlp().append(nn.BatchNorm1d(128))
         model = swapstore.offload(copy.deepcopy(plain), store)
@@ -261,25 +267,25 @@ def test_moving_a_model_moves_no_bytes(card, open_store):
         train(model, optimizers[0]), train(plain, optimizers[1])
     store.flush()
     before, parameters = store.stats(), list(model.parameters())
-    model.to(card), plain.to(card)
+    model.to(accelerator), plain.to(accelerator)
     after = store.stats()
     assert (after.requests, after.stored_bytes) == (before.requests, before.stored_bytes)
     assert tier_of(model).uploads.moved_bytes == 0
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     tensors = [*parameters, *(p.grad for p in parameters), *model.buffers()]
-    assert {tensor.device for tensor in tensors} == {card}
+    assert {tensor.device for tensor in tensors} == {device}
     assert repr(model[1].bias) == repr(plain[1].bias)
     train(model, optimizers[0]), train(plain, optimizers[1])
     assert_same_weights(model.cpu(), plain.cpu())
 
 
 @labelled
-def test_a_state_dict_taken_before_the_move_keeps_its_values(card, open_store):
+def test_a_state_dict_taken_before_the_move_keeps_its_values(accelerator, open_store):
     with torch.device("cpu"):
         model, expected = swapstore.offload(mlp(depth=3), open_store()), mlp(depth=3).state_dict()
     earlier = model.state_dict()
     earlier_weight = earlier["3.weight"]
-    model.to(card)
+    model.to(accelerator)
     earlier_weight.zero_(), expected["3.weight"].zero_()
     assert model[3].weight.any()
     sgd(model)
@@ -287,11 +293,11 @@ def test_a_state_dict_taken_before_the_move_keeps_its_values(card, open_store):
 
 
 @labelled
-def test_building_initialises_as_on_the_cpu_and_then_moves(card, open_store):
+def test_building_initialises_as_on_the_cpu_and_then_moves(accelerator, open_store):
     with torch.device("cpu"):
-        with swapstore.building(open_store(), device=card.type, device_memory="1MiB"):
+        with swapstore.building(open_store(), device=accelerator.type, device_memory="1MiB"):
             model = mlp().append(nn.BatchNorm1d(128))
-        plain = mlp().append(nn.BatchNorm1d(128)).to(card)
+        plain = mlp().append(nn.BatchNorm1d(128)).to(accelerator)
     assert tier_of(model).budget == 1 << 20
     assert_same_weights(sgd(model), sgd(plain))
     assert_same_weights(swapstore.materialize(model), plain)

@@ -13,6 +13,7 @@ from twins import compare, train
 import swapstore
 from swapstore import SwapError
 from swapstore.paging import is_paged
+from swapstore.paging.locations import IN_BLOCK
 
 
 def test_an_l2_penalty(open_store):
@@ -146,7 +147,7 @@ def test_parameters_to_a_vector_and_back(open_store):
             yield loss_of(model, 0), loss_of(model, 1)
         if is_paged(model[0].weight):  # the weights left the vector, once nothing else used it
             assert store.stats().read_bytes - before > weight_bytes(model) // 4
-            assert all(p._backing.loan is None for p in model.parameters())
+            assert all(p._storage.location is IN_BLOCK for p in model.parameters())
         yield train(model), model
 
     compare(store, scenario)

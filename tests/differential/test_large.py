@@ -18,7 +18,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import swapstore
-from swapstore.paging import boxes, is_paged, rows, tiles
+from swapstore.paging import is_paged, layouts
+from swapstore.paging.ops.tiled import operators, rows
 
 ROWS, WIDTH = 2049, 67  # 536 KiB, which no tile divides
 ROUNDING = {"rtol": 1e-5, "atol": 1e-5}
@@ -27,7 +28,7 @@ IN_BF16 = {"rtol": 2**-6, "atol": 2**-6}
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    for module in boxes, rows, tiles:
+    for module in layouts, rows, operators:
         monkeypatch.setattr(module, "TILE_BYTES", 64 << 10)
 
 
@@ -42,7 +43,7 @@ def pair(open_store):
             model = make()
         torch.manual_seed(0)
         plain = make()
-        assert any(p._backing.oversize for p in model.parameters())
+        assert any(p._storage.oversize for p in model.parameters())
         assert_same_weights(model, plain)
         return model, plain
 

@@ -139,7 +139,7 @@ def test_assigned_data_can_be_resident(open_store):
 
 def test_too_much_at_once_is_refused_and_harms_nothing(open_store):
     paged, plain = swapstore.offload(mlp(), open_store()), mlp()
-    budget = "device_memory" if paged[0].weight._backing.tier else "host_memory"
+    budget = "device_memory" if paged[0].weight._storage.tier else "host_memory"
     with pytest.raises(swapstore.BudgetError, match=budget), resident(paged):
         pass
     with pytest.raises(swapstore.SwapError, match="resident"):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import swapstore
-from swapstore.engine.scaling import LossScaler
 from swapstore.engine.startup import scheduler_from
+from swapstore.training.scaling import LossScaler
 
 RECORDED = json.loads(Path(__file__).with_name("deepspeed_values.json").read_text())
 

@@ -18,7 +18,7 @@ class Swapped:
     """The first page of a paged tensor, as it lies in the swap file."""
 
     def __init__(self, tensor):
-        blocks, block = tensor._backing.blocks, tensor._backing.block
+        blocks, block = tensor._storage.blocks, tensor._storage.block
         evict_everything(blocks)
         self.path = f"/proc/self/fd/{blocks.drives.files[0].fd}"
         self.offset = block.segment.places[0] + block.offset
@@ -70,7 +70,7 @@ def test_a_small_tensor_is_named_among_those_that_share_its_request(open_store):
     model = torch.nn.ParameterList(torch.ones(16384) for _ in range(4))
     swapstore.offload(model, open_store("32MiB"))
     flip(None, model[3], None)
-    assert model[3]._backing.block.segment is model[0]._backing.block.segment
+    assert model[3]._storage.block.segment is model[0]._storage.block.segment
     with pytest.raises(CorruptionError, match="mismatch in 3, 0, 1 and 1 more"):
         model[3].sum()
 

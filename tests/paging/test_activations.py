@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from memory import growth_mib
-from oracle import assert_same, assert_same_gradients, assert_went_to_disk, mlp, settled
+from oracle import assert_same, assert_same_gradients, assert_went_to_disk, final_stats, mlp
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import swapstore
 from swapstore import offload_activations
-from swapstore.paging import activations, saves
+from swapstore.paging.activations import offloading, saves
 from swapstore.sizes import KIB, MIB
 
 SIZE = 128 * KIB  # of `values()`
@@ -82,7 +82,7 @@ def compare(store, function, rows=256):
         loss = function(ours).sum()
     nbytes = stored(store)
     push_to_disk(store)
-    before = settled(store).read_bytes
+    before = final_stats(store).read_bytes
     loss.backward()
     assert_same(ours.grad, theirs.grad)
     assert stored(store) == 0
@@ -303,12 +303,12 @@ def test_an_abandoned_graph_frees_its_blocks(store, failing):
         result = chain(leaf() * small).exp()
         if failing:
             raise KeyError
-    assert settled(store).disk_bytes >= 2 * MIB
+    assert final_stats(store).disk_bytes >= 2 * MIB
     memories = [weakref.ref(tensor.untyped_storage()) for tensor in (small, result)]
     del small, result
-    assert (settled(store).disk_bytes, stored(store)) == (0, 0)
+    assert (final_stats(store).disk_bytes, stored(store)) == (0, 0)
     assert [memory() for memory in memories] == [None, None]
-    assert id(store) not in activations._ledgers
+    assert id(store) not in offloading._ledgers
 
 
 def test_a_retained_graph_stays_in_the_store(store, monkeypatch):
@@ -463,7 +463,7 @@ def test_backward_finds_activations_prefetched(open_store, contexts):
         with offload_activations(store):
             for _ in range(48 // contexts):
                 x = chain(x, 1)
-                x.register_hook(lambda _: settled(store) and None)  # as if the drive kept up
+                x.register_hook(lambda _: final_stats(store) and None)  # as if the drive kept up
     x.sum().backward()
     stats = store.stats()
     assert stats.prefetch_hits >= 32

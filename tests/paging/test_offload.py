@@ -11,9 +11,9 @@ from oracle import (
     assert_same_weights,
     assert_went_to_disk,
     batch,
+    final_stats,
     loss_of,
     mlp,
-    settled,
     weight_bytes,
 )
 from torch import nn
@@ -113,7 +113,7 @@ def test_the_previous_step_drives_prefetching(open_store):
 
     # Each layer takes as long as the drive needs, so only a wrong forecast can cause a miss.
     def wait(*_):
-        settled(store)
+        final_stats(store)
 
     for layer in model:
         layer.register_forward_pre_hook(wait)

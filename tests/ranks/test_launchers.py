@@ -10,7 +10,7 @@ import pytest
 from ranks import launch
 
 import swapstore
-from swapstore.engine import launching
+from swapstore.distributed import launching
 
 
 def srun(rank, size, local_rank, per_node, nodes="node1"):

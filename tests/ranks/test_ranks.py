@@ -5,7 +5,7 @@ from ranks import job, large, launch
 from torch import nn
 from twins import language_model
 
-from swapstore.engine.units import units_of
+from swapstore.distributed.units import units_of
 from swapstore.store.budget import choose_budget
 from swapstore.store.machine import cores_per_rank
 

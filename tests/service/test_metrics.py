@@ -13,7 +13,7 @@ import torch
 import yaml
 from configs import nvme_config
 from daemons import Daemon, eventually, metrics_text, scrape
-from oracle import loss_of, mlp, settled
+from oracle import final_stats, loss_of, mlp
 from programs import run, tool
 from store.raw import MIB, noise
 from typer.testing import CliRunner
@@ -38,7 +38,7 @@ def test_several_stores_and_any_folder_name(tmp_path, open_store):
         for store in stores:
             store.put("x", noise(4 * MIB))
             store.get("x")
-        stats, after = list(map(settled, stores)), scrape(server.port)
+        stats, after = list(map(final_stats, stores)), scrape(server.port)
         for name in ("read_bytes", "written_bytes"):
             grown = after[f"{name}_total"] - before[f"{name}_total"]
             assert grown == sum(getattr(each, name) for each in stats) > 0
@@ -126,7 +126,7 @@ def test_prometheus_scrapes_a_training_run_and_answers_every_query(tmp_path):
             with pytest.warns(RuntimeWarning, match="Skipping"):
                 engine.backward(loss_of(engine, 0) * torch.inf)
                 engine.step()
-            written = settled(engine.store).written_bytes
+            written = final_stats(engine.store).written_bytes
             eventually(
                 lambda: query(f'swapstore_written_bytes_total{{drive="{tmp_path}"}}') == [written]
             )

@@ -53,7 +53,7 @@ def random_batch(chance, number):
         m.Copy(number, block(), 0, size(), flag(), flag()),
         m.Stream(block(), chance.choice([0, 1]), size(), flag()),
         m.Update(block(), [settings], [m.Adam(operands, chance.choice([64, 16 * KIB]), 0)]),
-        m.Spoil(block(), "spoilt"),
+        m.MarkFailed(block(), "failed"),
         m.ClearIfLost(block()),
         m.Finish(flag()),
         m.Count(),

@@ -36,7 +36,7 @@ def check_books(store):
                     on_disk[piece.owner] += piece.size
 
         pins = Counter(segment for pins in store.demand._pins for segment in pins.segments)
-        for update in store._updater.unfinished:
+        for update in store._runner.unfinished:
             assert all(block.update is update for block in update.blocks)
             if update.job:
                 pins.update(block.segment for block in update.blocks)
@@ -62,12 +62,12 @@ def check_books(store):
 def check_empty(store):
     """Once every block has been freed, nothing may be left in the pool or on the drives."""
     with store.monitor:
-        store.demand.finish_all(list(store._updater.unfinished))
+        store.demand.finish_all(list(store._runner.unfinished))
         while store.pipeline.running:
             store.monitor.wait()
     check_books(store)
     assert not store._blocks
     assert not store.demand._pins
-    assert store._updater.running_bytes == 0
+    assert store._runner.running_bytes == 0
     assert store._residency.pool.free_bytes == store.capacity
     assert store.drives.used_bytes == 0

@@ -56,7 +56,7 @@ class BlockMachine(RuleBasedStateMachine):
         count = int(fraction * capacity / (4 if self.has_drives else 16))
         count = min(count, 45_000) + 1 + seed % 5  # still more than the smallest pools
         held = sum(segment.size for segment in {block.segment for block in self.model})
-        spare = capacity - held - 20 * count - 8 * self.store.geometry.shard_size
+        spare = capacity - held - 20 * count - 8 * self.store.geometry.request_size
         if len(self.families) < 10 and (held < 3 * capacity if self.has_drives else spare > 0):
             family = [self.allocate(count * w, role) for role, w in enumerate(WIDTHS[format])]
             self.families.append((format, family))

@@ -86,7 +86,7 @@ def test_edits_after_an_update_under_a_lasting_lease_are_kept(open_store):
     assert np.all(read(blocks, family[0]) == 7)
 
 
-def test_a_second_writer_does_not_spoil_the_checksums(open_store):
+def test_a_second_writer_does_not_corrupt_the_checksums(open_store):
     blocks = blocks_of(open_store())
     block, _ = filled(blocks, 50 * KIB)
     crowd(blocks)

@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from oracle import settled
+from oracle import final_stats
 from store.books import check_books, check_empty
 from store.raw import (
     KIB,
@@ -27,9 +27,9 @@ from swapstore.store import Access, blocks_of
 
 
 def flip_bit(blocks, block, at=0):
-    shard, within = divmod(block.offset + at, blocks.geometry.shard_size)
+    request, within = divmod(block.offset + at, blocks.geometry.request_size)
     with open(f"/proc/self/fd/{blocks.drives.files[0].fd}", "r+b", buffering=0) as file:
-        offset = block.segment.places[shard] + within
+        offset = block.segment.places[request] + within
         (byte,) = os.pread(file.fileno(), 1, offset)
         os.pwrite(file.fileno(), bytes([byte ^ 4]), offset)
 
@@ -113,7 +113,7 @@ def test_a_failed_put_keeps_the_old_value_and_holds_nothing(open_store, disk, si
     with pytest.raises(StorageError, match=os.strerror(error)) as held:
         store.put(0, noise(size, 99))
     disk.behave()
-    settled(store)  # a write that began on the failing disk may have yet to report
+    final_stats(store)  # a write that began on the failing disk may have yet to report
     store.flush()
     assert store.stats().io_errors
     assert store.stats().stored_bytes == 900 * KIB, held
@@ -185,14 +185,14 @@ def test_a_failed_update_loses_its_results_until_they_are_overwritten(open_store
 
 @pytest.mark.parametrize("size", [400, 100 * KIB, 2 * MIB], ids=["small", "leased", "streamed"])
 @pytest.mark.parametrize("pending", [False, True], ids=["at rest", "awaiting an update"])
-def test_a_spoiled_block_raises_until_it_is_overwritten_or_cleared(open_store, size, pending):
+def test_a_failed_block_raises_until_it_is_overwritten_or_cleared(open_store, size, pending):
     blocks = blocks_of(open_store())
     (weight, _), (gradient, data) = filled(blocks, size), filled(blocks, size, 1)
     mean, square = (blocks.allocate(size, name) for name in ("mean", "square"))
     if pending:
         blocks.update([adam([weight, gradient, mean, square])[0]], "step")
     for block in (weight, mean):
-        blocks.spoil(block, StorageError("Half loaded."))
+        blocks.mark_failed(block, StorageError("Half loaded."))
     check_books(blocks)
     for block in (weight, mean):
         with pytest.raises(StorageError, match=f"{block.name} are lost. Half loaded"):

@@ -37,7 +37,7 @@ class StoreMachine(RuleBasedStateMachine):
             self.store.put(key, torch.from_numpy(data) if as_tensor else data)
         except BudgetError:
             assert not self.has_drives
-            assert held + len(data) + self.blocks.geometry.shard_size > self.blocks.capacity
+            assert held + len(data) + self.blocks.geometry.request_size > self.blocks.capacity
         else:
             self.model[key] = data
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from daemons import engine_of
-from oracle import settled
+from oracle import final_stats
 from store.raw import KIB, MIB, evict_everything, noise, same
 
 from swapstore.store import blocks_of
@@ -31,7 +31,7 @@ def test_what_fits_does_no_io(open_store):
         put_all(store, 24)
         store.prefetch(range(24))
         get_all(store, range(24))
-    stats = settled(store)
+    stats = final_stats(store)
     assert (stats.requests, stats.disk_bytes, stats.stall_seconds) == (0, 0, 0)
     assert stats.resident_bytes == stats.stored_bytes == 24 * SIZE
 
@@ -52,7 +52,7 @@ def test_overwriting_reads_nothing_and_reuses_swap_space(open_store):
     store = open_store("4MiB")
     for _ in range(3):
         put_all(store, 32)
-    assert settled(store).read_bytes == 0
+    assert final_stats(store).read_bytes == 0
     assert engine_of(store).drives.files[0].size <= 36 * SIZE
 
 
@@ -61,7 +61,7 @@ def test_every_drive_gets_its_share(tmp_path, open_store, backend):
     store = open_store("4MiB", nvme_path=folders, io_backend=backend)
     put_all(store, 32)
     get_all(store, range(32))
-    stats = settled(store)
+    stats = final_stats(store)
     assert [drive.path for drive in stats.drives] == list(map(str, folders))
     for drive in stats.drives:
         assert drive.written_bytes == pytest.approx(stats.written_bytes / 3, rel=0.1)
@@ -77,7 +77,7 @@ def test_counters_agree_with_the_kernel(open_store, backend):
     read, written = kernel_counts()
     put_all(store, 96)
     get_all(store, range(96))
-    stats = settled(store)
+    stats = final_stats(store)
     assert min(stats.read_bytes, stats.written_bytes) >= 16 * MIB
     # The kernel counts the file system's own records too.
     expected = [read + stats.read_bytes, written + stats.written_bytes]
@@ -88,7 +88,7 @@ def test_small_values_share_requests(open_store):
     store = open_store("8MiB")
     put_all(store, 4000, 4000)
     get_all(store, range(4000), 4000)
-    stats = settled(store)
+    stats = final_stats(store)
     assert stats.read_bytes >= 8 * MIB
     assert stats.requests < 4000 / 6
     assert stats.disk_bytes < 1.1 * stats.stored_bytes
@@ -97,12 +97,12 @@ def test_small_values_share_requests(open_store):
 def test_prefetch_turns_misses_into_hits(open_store):
     store = open_store("4MiB")
     put_all(store, 40)
-    before = settled(store)
+    before = final_stats(store)
     get_all(store, [3, 1])
     assert store.stats().prefetch_misses == before.prefetch_misses + 2
 
     store.prefetch([9, 5, 7, 2])
-    before = settled(store)
+    before = final_stats(store)
     get_all(store, [9, 5, 7, 2])
     after = store.stats()
     assert after.prefetch_hits == before.prefetch_hits + 4
@@ -115,7 +115,7 @@ def test_prefetching_more_than_fits_reads_each_value_once(open_store):
     store.flush()
     store.prefetch(range(40))
     for key in range(40):
-        settled(store)
+        final_stats(store)
         get_all(store, [key])
     stats = store.stats()
     assert stats.read_bytes <= 40 * SIZE
@@ -130,7 +130,7 @@ def test_a_value_prefetched_in_vain_can_be_prefetched_again(open_store):
     for _ in range(2):
         assert not segment.filled
         store.prefetch([0])
-        settled(store)
+        final_stats(store)
         assert segment.filled
         evict_everything(engine_of(store))
 
@@ -141,7 +141,7 @@ def test_a_cyclic_scan_keeps_part_of_itself_in_the_pool(open_store):
     count = blocks_of(store).capacity // SIZE * 3 // 2
     put_all(store, count)
     get_all(store, [*range(count)] * 2)
-    before = settled(store)
+    before = final_stats(store)
     get_all(store, [*range(count)] * 4)
-    after = settled(store)
+    after = final_stats(store)
     assert 0.3 < (after.read_bytes - before.read_bytes) / (4 * count * SIZE) < 0.6

@@ -7,10 +7,10 @@ from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
+from swapstore.distributed.launching import world_size
 from swapstore.engine.config.keys import Sorted, sort_keys, suggestion_for
 from swapstore.engine.config.reading import read_config
 from swapstore.engine.config.sections import AsWritten, Config
-from swapstore.engine.launching import world_size
 from swapstore.errors import ConfigError
 from swapstore.log import announce, logger
 

@@ -20,10 +20,10 @@ class Backend(Protocol):
     device: torch.device
 
     def memory(self) -> tuple[int, int, int]:
-        """Bytes in this process's tensors, free on the card, and on the card in all."""
+        """Bytes in this process's tensors, free on the device, and on the device in all."""
 
     def register(self, address: int, size: int) -> bool:
-        """Lets copies go straight between that host memory and the card, if it can."""
+        """Lets copies go straight between that host memory and the device, if it can."""
 
     def unregister(self, address: int) -> None: ...
 
@@ -46,4 +46,4 @@ class Backend(Protocol):
         """Queues a copy on the stream for its direction. Both sides must outlast it."""
 
     def on_out_of_memory(self, observer: Callable[[], None]) -> None:
-        """Calls it before any allocation on the card fails, ours or not."""
+        """Calls it before any allocation on the device fails, ours or not."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swapstore import internals
 from swapstore.errors import ConfigError
-from swapstore.paging import internals
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU, not only the current one
 
@@ -64,7 +64,7 @@ class Cuda:
         torch.cuda.current_stream(self.device).wait_event(event)
 
     def copy(self, target: Tensor, source: Tensor, uploading: bool, after: Any) -> torch.cuda.Event:
-        """Only the porters call this, so it may change its thread's device and stream."""
+        """Only the workers call this, so it may change its thread's device and stream."""
         stream = self._streams[uploading]
         # Restoring a new thread's default of GPU 0 would make a context there, on every rank.
         torch.cuda.set_device(self.device)

@@ -1,4 +1,4 @@
-"""Sums of squares that are computed on the card, and fetched together when the first is needed."""
+"""Sums of squares, computed on the device, and fetched together when the first is needed."""
 
 import threading
 from weakref import WeakSet

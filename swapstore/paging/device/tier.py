@@ -1,10 +1,10 @@
-"""A write-back cache of backings on one card, filled ahead of use and evicted by next use.
+"""A write-back cache of storages on one device, filled ahead of use and evicted by next use.
 
-A backing's *slot* may hold a buffer on the card. The slot is *dirty* from a kernel's write until
-the bytes are back in the block. Whoever touches the block itself first calls `settle` to read it,
-or `evict` to change it.
+A storage's *slot* may hold a buffer on the device. The slot is *dirty* from a kernel's write until
+the bytes are back in the block. Whoever touches the block itself first calls `sync_block` to read
+it, or `evict` to change it.
 
-The porters never take the tier's lock, so a thread may wait for them while it holds it. It may not
+The workers never take the tier's lock, so a thread may wait for them while it holds it. It may not
 hold a lease then, since they may be waiting for room in the pool.
 """
 
@@ -25,15 +25,16 @@ from torch import Tensor
 from swapstore.errors import BudgetError, SwapError
 from swapstore.log import logger, warn_once
 from swapstore.paging.device.backend import Backend, Event
-from swapstore.paging.device.porters import Porters, Trip
 from swapstore.paging.device.sums import LateSums
+from swapstore.paging.device.transfers import CopyWorkers, Transfer
+from swapstore.paging.locations import IN_BLOCK
 from swapstore.sizes import GIB, format_size
 from swapstore.store import Access, Blocks, signals
 from swapstore.store.forecast import Forecast, Need, Tracked
 from swapstore.store.monitor import stall_label
 
 if TYPE_CHECKING:
-    from swapstore.paging.backing import Backing
+    from swapstore.paging.storage import PagedStorage
 
 _MAX_WINDOW = GIB
 
@@ -41,10 +42,10 @@ _MAX_WINDOW = GIB
 @dataclass(eq=False, slots=True, kw_only=True)
 class Slot(Tracked):
     nbytes: int
-    tenant: ReferenceType[Backing]
+    storage: ReferenceType[PagedStorage]
     memory: Tensor | None = None
-    upload: Trip | None = None
-    download: Trip | None = None
+    upload: Transfer | None = None
+    download: Transfer | None = None
     written: Event | None = None  # the end of the last write, while it is dirty
     pins: int = 0
 
@@ -56,12 +57,12 @@ class Tier:
         _, free, total = backend.memory()
         self.device = backend.device
         self.budget = budget or max(1, min(total // 4, free // 2))
-        self.limit = self.budget  # what is kept for later; lower once the card has run out
+        self.limit = self.budget  # what is kept for later; lower once the device has run out
         self.held_bytes = 0
         self.stall_seconds = 0.0
         self.sums = LateSums(backend)
-        self.uploads = Porters(backend, uploading=True)
-        self.downloads = Porters(backend, uploading=False)
+        self.uploads = CopyWorkers(backend, uploading=True)
+        self.downloads = CopyWorkers(backend, uploading=False)
         self._backend = backend
         self._blocks = blocks
         self._lock = threading.RLock()
@@ -69,7 +70,7 @@ class Tier:
         self._held: dict[Slot, None] = {}
         self._ranking: list[Slot] = []
         self._hints: deque[Slot] = deque()
-        self._orphans: deque[tuple[Slot, bool]] = deque()
+        self._abandoned: deque[tuple[Slot, bool]] = deque()
         self._pressed = self._warned = False
         if register_pool:
             self._register_pool()
@@ -81,44 +82,44 @@ class Tier:
         with self._lock:
             self.budget = self.limit = budget
 
-    def slot_for(self, backing: Backing, earlier: Slot | None) -> Slot:
+    def slot_for(self, storage: PagedStorage, earlier: Slot | None) -> Slot:
         """Taking over an `earlier` slot, which is empty, takes over its place in the forecast."""
         with self._lock:
-            self._tidy()
+            self._drop_abandoned()
             if earlier is None:
                 self._forecast.block_count += 1
-                return Slot(nbytes=backing.nbytes, tenant=ref(backing))
-            earlier.tenant = ref(backing)
+                return Slot(nbytes=storage.nbytes, storage=ref(storage))
+            earlier.storage = ref(storage)
             return earlier
 
     def abandon(self, slot: Slot, for_good: bool) -> None:
         """Safe in a finalizer."""
-        self._orphans.append((slot, for_good))
+        self._abandoned.append((slot, for_good))
 
     @contextlib.contextmanager
-    def holding(
-        self, accesses: dict[Backing, Access], lasting: bool = False
-    ) -> Iterator[dict[Backing, Tensor]]:
-        """The backings' bytes on the card, ready for kernels on the current stream."""
+    def lease(
+        self, accesses: dict[PagedStorage, Access], lasting: bool = False
+    ) -> Iterator[dict[PagedStorage, Tensor]]:
+        """The storages' bytes on the device, ready for kernels on the current stream."""
         self._blocks.raise_if_closed()
         pinned: list[Slot] = []
         unwritten: list[Slot] = []
         changing: list[Slot] = []
         try:
             with self._lock:
-                self._tidy()
+                self._drop_abandoned()
                 if lasting:
                     self._check_room_to_stay(accesses)
-                for backing, access in accesses.items():
-                    pinned.append(slot := backing.slot)
+                for storage, access in accesses.items():
+                    pinned.append(slot := storage.slot)
                     slot.pins += 1
                     need = Need.NOTHING if access is Access.OVERWRITE else Need.CONTENTS
                     self._forecast.record(slot, need, slot.nbytes)
-                for backing, access in accesses.items():
-                    if backing.slot.memory is None:
-                        self._make_room(backing.nbytes, horizon=-1)
-                        self._admit(backing, fetch=access is not Access.OVERWRITE)
-                        unwritten += [backing.slot] * (access is Access.OVERWRITE)
+                for storage, access in accesses.items():
+                    if storage.slot.memory is None:
+                        self._make_room(storage.nbytes, horizon=-1)
+                        self._admit(storage, fetch=access is not Access.OVERWRITE)
+                        unwritten += [storage.slot] * (access is Access.OVERWRITE)
                 self._fetch_ahead()
                 memories = {b: self._ready(b, access) for b, access in accesses.items()}
                 changing = [b.slot for b, access in accesses.items() if access is not Access.READ]
@@ -134,50 +135,50 @@ class Tier:
                 for slot in unwritten:
                     self._drop(slot)
 
-    def send_home(self, backing: Backing) -> None:
-        """Starts to copy a dirty backing to its block."""
+    def write_back(self, storage: PagedStorage) -> None:
+        """Starts to copy a dirty storage to its block."""
         with self._lock:
-            slot = backing.slot
+            slot = storage.slot
             if slot.written and not slot.download and not slot.nbytes:
                 slot.written = None
             elif slot.written and not slot.download:
                 assert slot.memory is not None
-                slot.download = self.downloads.send(backing, slot.memory, slot.written)
+                slot.download = self.downloads.send(storage, slot.memory, slot.written)
 
-    def settle(self, backing: Backing) -> None:
-        """Returns once the block is up to date. If it raises, the card still has the bytes."""
+    def sync_block(self, storage: PagedStorage) -> None:
+        """Returns once the block is up to date. If it raises, the device still has the bytes."""
         self._blocks.raise_if_closed()
         with self._lock:
-            slot = backing.slot
-            self._land(slot)  # one that failed unseen gets a second chance
+            slot = storage.slot
+            self._await_download(slot)  # one that failed unseen gets a second chance
             if slot.written:
-                self.send_home(backing)
-                if error := self._land(slot):
-                    raise _afresh(error)
+                self.write_back(storage)
+                if error := self._await_download(slot):
+                    raise _without_traceback(error)
 
-    def evict(self, backing: Backing, keep_changes: bool = True) -> None:
+    def evict(self, storage: PagedStorage, keep_changes: bool = True) -> None:
         self._blocks.raise_if_closed()
         with self._lock:
-            if backing.slot.memory is not None:
+            if storage.slot.memory is not None:
                 if keep_changes:
-                    self.settle(backing)
-                self._drop(backing.slot)
+                    self.sync_block(storage)
+                self._drop(storage.slot)
                 self._forecast.look_again()
 
-    def prefetch(self, backings: Iterable[Backing]) -> None:
+    def prefetch(self, storages: Iterable[PagedStorage]) -> None:
         with self._lock:
-            self._tidy()
-            for backing in backings:
-                backing.slot.hinted_use = self._forecast.now + len(self._hints)
-                self._hints.append(backing.slot)
+            self._drop_abandoned()
+            for storage in storages:
+                storage.slot.hinted_use = self._forecast.now + len(self._hints)
+                self._hints.append(storage.slot)
             self._fetch_ahead()
 
     def relieve(self) -> bool:
-        """Gives the card back all that is not in use, and keeps less from now on."""
+        """Gives the device back all that is not in use, and keeps less from now on."""
         with self._lock:
             self._pressed = False
             before = self.held_bytes
-            self._tidy()
+            self._drop_abandoned()
             for slot in [slot for slot in self._held if not slot.pins]:
                 self._remove(slot)
             if self.held_bytes < before:
@@ -196,8 +197,8 @@ class Tier:
             "checkpointing or swapstore.offload_activations, or else lower device_memory."
         )
 
-    def _check_room_to_stay(self, backings: Iterable[Backing]) -> None:
-        staying = {slot for slot in self._held if slot.pins} | {b.slot for b in backings}
+    def _check_room_to_stay(self, storages: Iterable[PagedStorage]) -> None:
+        staying = {slot for slot in self._held if slot.pins} | {b.slot for b in storages}
         if (needed := sum(slot.nbytes for slot in staying)) > self.budget:
             raise BudgetError(
                 f"{format_size(needed)} would have to stay on {self.device} at once, and "
@@ -212,7 +213,7 @@ class Tier:
         else:
             warn_once(
                 f"The {format_size(arena.size)} pool could not be pinned for {self.device}, so "
-                "copies to the card are slower. A lower host_memory may help."
+                "copies to the device are slower. A lower host_memory may help."
             )
 
     def _note_shortage(self) -> None:
@@ -229,60 +230,60 @@ class Tier:
         for slot in list(self._held):
             self._drop(slot)
 
-    def _tidy(self) -> None:
-        while self._orphans:
-            slot, for_good = self._orphans.popleft()
+    def _drop_abandoned(self) -> None:
+        while self._abandoned:
+            slot, for_good = self._abandoned.popleft()
             slot.freed = for_good
             self._forecast.block_count -= for_good
             self._drop(slot)
         if self._pressed:
             self.relieve()
 
-    def _admit(self, backing: Backing, fetch: bool) -> None:
-        slot = backing.slot
+    def _admit(self, storage: PagedStorage, fetch: bool) -> None:
+        slot = storage.slot
         slot.memory = self._backend.allocate(slot.nbytes)
         self._held[slot], slot.filled = None, True
         self.held_bytes += slot.nbytes
         if fetch and slot.nbytes:
-            slot.upload = self.uploads.send(backing, slot.memory, self._backend.record())
+            slot.upload = self.uploads.send(storage, slot.memory, self._backend.record())
 
-    def _ready(self, backing: Backing, access: Access) -> Tensor:
-        slot = backing.slot
+    def _ready(self, storage: PagedStorage, access: Access) -> Tensor:
+        slot = storage.slot
         for last_try in (False, True):  # the first may have been a prefetch, long ago
-            if not (trip := slot.upload):
+            if not (transfer := slot.upload):
                 break
-            if not trip.queued.is_set():
-                self.uploads.hurry(trip)
-                self._stall(trip.queued)
-            if not trip.error:
-                self._follow(trip)
+            if not transfer.queued.is_set():
+                self.uploads.hurry(transfer)
+                self._stall(transfer.queued)
+            if not transfer.error:
+                self._await_upload(transfer)
                 break
             self._drop(slot)
             if last_try:
-                raise _afresh(trip.error)
-            self._admit(backing, fetch=access is not Access.OVERWRITE)
+                raise _without_traceback(transfer.error)
+            self._admit(storage, fetch=access is not Access.OVERWRITE)
         if access is not Access.READ:
-            self._land(slot)
+            self._await_download(slot)
         assert slot.memory is not None
         self._backend.use(slot.memory, access is not Access.READ)
         return slot.memory
 
-    def _follow(self, upload: Trip) -> None:
+    def _await_upload(self, upload: Transfer) -> None:
         if not upload.over.is_set():
             assert upload.event
             self._backend.wait(upload.event)
 
-    def _land(self, slot: Slot) -> BaseException | None:
+    def _await_download(self, slot: Slot) -> BaseException | None:
         """Waits for the slot's download, if it has one."""
-        if not (trip := slot.download):
+        if not (transfer := slot.download):
             return None
-        if not trip.over.is_set():
-            self.downloads.hurry(trip)
-            self._stall(trip.over)
+        if not transfer.over.is_set():
+            self.downloads.hurry(transfer)
+            self._stall(transfer.over)
         slot.download = None
-        if not trip.error:
+        if not transfer.error:
             slot.written = None
-        return trip.error
+        return transfer.error
 
     def _stall(self, flag: threading.Event) -> None:
         started = time.perf_counter()
@@ -292,11 +293,11 @@ class Tier:
         self.stall_seconds += time.perf_counter() - started
 
     def _drop(self, slot: Slot) -> None:
-        """Forgets the card's bytes, even if they are dirty."""
-        for porters, trip in ((self.uploads, slot.upload), (self.downloads, slot.download)):
-            if trip and not trip.over.is_set():
-                porters.cancel(trip)
-                trip.over.wait()
+        """Forgets the device's bytes, even if they are dirty."""
+        for workers, transfer in ((self.uploads, slot.upload), (self.downloads, slot.download)):
+            if transfer and not transfer.over.is_set():
+                workers.cancel(transfer)
+                transfer.over.wait()
         slot.upload = slot.download = slot.written = None
         if (memory := slot.memory) is not None:
             slot.memory, slot.filled = None, False
@@ -305,8 +306,8 @@ class Tier:
             self._backend.release(memory)
 
     def _remove(self, slot: Slot) -> None:
-        if (backing := slot.tenant()) is not None:
-            self.settle(backing)
+        if (storage := slot.storage()) is not None:
+            self.sync_block(storage)
         self._drop(slot)
 
     def _make_room(self, nbytes: int, horizon: int) -> bool:
@@ -321,9 +322,9 @@ class Tier:
             slot = self._ranking.pop()
             if slot.memory is None or slot.pins or forecast.distance(slot) <= horizon:
                 continue
-            backing = slot.tenant()
-            if horizon >= 0 and backing is not None and _is_busy(slot):
-                self.send_home(backing)
+            storage = slot.storage()
+            if horizon >= 0 and storage is not None and _is_busy(slot):
+                self.write_back(storage)
                 leaving += slot.nbytes
             else:
                 self._remove(slot)
@@ -355,11 +356,16 @@ class Tier:
                 forecast.pass_upcoming()
 
     def _fetch(self, slot: Slot, horizon: int) -> bool:
-        backing = slot.tenant()
-        if slot.filled or backing is None or backing.is_unsettled or backing.block.blank:
+        storage = slot.storage()
+        if (
+            slot.filled
+            or storage is None
+            or storage.location is not IN_BLOCK
+            or storage.block.blank
+        ):
             return True
         if room := self._make_room(slot.nbytes, horizon):
-            self._admit(backing, fetch=True)
+            self._admit(storage, fetch=True)
         return room
 
 
@@ -369,6 +375,6 @@ def _is_busy(slot: Slot) -> bool:
     return bool(slot.upload and not slot.upload.over.is_set())
 
 
-def _afresh(error: BaseException) -> BaseException:
-    """The trip keeps the original, whose traceback would keep the caller's tensors alive."""
+def _without_traceback(error: BaseException) -> BaseException:
+    """The transfer keeps the original, whose traceback would keep the caller's tensors alive."""
     return type(error)(*error.args) if isinstance(error, SwapError) else error

@@ -1,0 +1,1 @@
+"""The process group, sharding with FSDP2, and the ranks' agreement."""

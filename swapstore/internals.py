@@ -1,0 +1,311 @@
+"""Every use of torch's private API in `paging`, so that a torch upgrade has one file to check."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+Operator = torch._ops.OpOverload
+T = TypeVar("T", bound=torch.Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_CONJUGATE, _NEGATIVE = _C.DispatchKey.Conjugate, _C.DispatchKey.Negative
+_set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
+
+below_dispatch = _C._DisableTorchDispatch
+below_torch_function = _C.DisableTorchFunctionSubclass
+no_torch_function = _C._disabled_torch_function_impl
+no_torch_dispatch = torch.Tensor.__torch_dispatch__
+retype: Callable[[type[T], torch.Tensor], T] = torch.Tensor._make_subclass
+print_options = torch._tensor_str.PRINT_OPTS
+# The attributes as torch implements them, for subclasses that override them.
+base_data = _C.TensorBase.data
+base_grad = _C.TensorBase.grad
+
+
+def make_wrapper(
+    cls: type[T],
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    nbytes: int,
+    device: torch.device,
+) -> T:
+    """A tensor whose storage has a size but no memory."""
+    return _C.TensorBase._make_wrapper_subclass(  # type: ignore[no-any-return]
+        cls, shape, strides, offset, dtype=dtype, device=device, storage_size=nbytes
+    )
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor, cls: type[torch.Tensor]) -> None:
+    """Gives a leaf the contents of `other`. It keeps its identity, attributes, hooks and grad."""
+    hooks = tensor._backward_hooks
+    accumulate_hooks = tensor._post_accumulate_grad_hooks
+    gradient, requires_grad = tensor.grad, tensor.requires_grad
+    if requires_grad and _C.TensorBase._use_count(tensor) > 1:
+        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
+    if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
+        other.grad_dtype = tensor.grad_dtype
+    tensor.grad = None
+    other.requires_grad = requires_grad
+    _C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = cls, tensor.__class__
+    if hooks is not None:
+        tensor._backward_hooks = hooks
+    if accumulate_hooks is not None:
+        tensor._post_accumulate_grad_hooks = accumulate_hooks
+    base_grad.__set__(tensor, gradient)
+
+
+def _refuse_old_graph(gradients: object) -> None:
+    raise RuntimeError(
+        "This graph was built before its parameters were paged or materialized, so its gradients "
+        "would be lost. Run the forward pass again."
+    )
+
+
+def accumulate_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., None]]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(first, second))
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors use this one's storage, itself included."""
+    storage = tensor.untyped_storage()  # counts as one user itself
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    return storage_users(tensor) > 1
+
+
+CAN_TRADE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11
+
+
+def trade_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Every tensor on either storage sees the other's memory from now on."""
+    _C.StorageBase._swap_data_ptr_(first, second)
+
+
+def unowned_storage(memory: torch.Tensor) -> torch.UntypedStorage:
+    """A second storage on a flat tensor's bytes, which does not keep them alive."""
+    address, device = memory.data_ptr(), memory.device
+    return _C._construct_storage_from_data_pointer(address, device, memory.nbytes)  # type: ignore[no-any-return]
+
+
+def observe_cuda_out_of_memory(observer: Callable[..., None]) -> None:
+    """It gets the GPU's index and three sizes, with the allocator unlocked, before the raise."""
+    _C._cuda_attach_out_of_memory_observer(observer)
+
+
+def honour_lazy_signs() -> None:
+    """For the rest of this `__torch_dispatch__` call. torch turns off the handling of conjugated
+    and negated views there, so a kernel that makes one of its own would get wrong numbers."""
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+
+
+def name_of(operator: Operator) -> str:
+    """Such as "aten::add_"."""
+    return operator._schema.name
+
+
+def written_arguments(operator: Operator) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def argument_names(operator: Operator) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def takes_only_single_tensors(operator: Operator) -> bool:
+    """No lists of tensors, and no tensors by keyword."""
+    tensors = [a for a in operator._schema.arguments if "Tensor" in str(a.type)]
+    return not any(a.kwarg_only or "List" in str(a.type) for a in tensors)
+
+
+def is_composite(operator: Operator, device_type: str) -> bool:
+    """Whether on such a device it only calls other operators."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and has_kernel(name, _COMPOSITE)
+        and not has_kernel(name, _C._dispatch_key_for_device(device_type))
+    )
+
+
+def decompose(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # `Operator.decompose` prefers Python rewrites, which may round differently.
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def wait_for_collective(result: object) -> None:
+    for part in result if isinstance(result, tuple) else (result,):
+        if isinstance(part, torch.ScriptObject):
+            torch.distributed.Work.unbox(part).wait()
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Has the running backward pass call it as it ends, unless it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_function_transform() -> bool:
+    return bool(_C._are_functorch_transforms_active())
+
+
+def in_autocast() -> bool:
+    """Unlike `torch.is_autocast_enabled`, also true below autocast's own dispatch key."""
+    torch.autocast_increment_nesting()
+    return bool(torch.autocast_decrement_nesting())
+
+
+_STATE_MAKERS = {
+    torch.optim.Optimizer.profile_hook_step(lambda: None).__code__,
+    torch.optim.Optimizer._process_value_according_to_param_policy.__code__,
+    torch.nn.Module._apply.__code__,
+}
+
+
+def page_results_within(*functions: Callable[..., Any]) -> None:
+    _STATE_MAKERS.update(function.__code__ for function in functions)
+
+
+def allow_foreach_by_default(*classes: type[torch.Tensor]) -> None:
+    """On a GPU, optimizers would else take another path than for plain tensors, and round apart."""
+    sys.modules["torch.optim.optimizer"]._foreach_supported_types.extend(classes)
+
+
+def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], Any]) -> None:
+    """What `Module.to` does to parameters, gradients and buffers."""
+    module._apply(change)
+
+
+def making_training_state() -> bool:
+    """Whether this thread is inside an optimizer's `step` or `load_state_dict`, `Module.to`, or
+    FSDP's sharding.
+
+    Looking at the stack needs no global hooks, and leaves no flag set after an exception.
+    """
+    if torch.is_grad_enabled():
+        return False
+    frame = sys._getframe().f_back
+    while frame and frame.f_code not in _STATE_MAKERS:
+        frame = frame.f_back
+    return frame is not None
+
+
+def never_compiled(function: F) -> F:
+    """As `torch.compiler.disable`, without its cost per call or its slow import."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def graph_break_errors() -> tuple[type[Exception], ...]:
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.UncapturedHigherOrderOpError
+
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Has `check(target, value)` called for `target.data = value`, if either is a subclass.
+
+    It may allow the assignment, or leave the decision to torch.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def compatible(target: torch.Tensor, value: torch.Tensor) -> Any:
+        return check(target, value) or decompose(operator, (target, value), {})
+
+    _library.impl(operator, compatible, "PythonTLSSnapshot")
+
+
+def intercept_for_subclasses(operator: Operator, kernel: Callable[..., Any]) -> None:
+    """Has `kernel(proceed, *args, **kwargs)` called above autograd, if an operand is a subclass.
+
+    `proceed(*args, **kwargs)` does what torch would have done.
+    """
+    original = torch.library.get_kernel(operator, "PythonTLSSnapshot")
+
+    def intercept(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(functools.partial(original.call_boxed, keys), *args, **kwargs)
+
+    _library.impl(operator, intercept, "PythonTLSSnapshot", with_keyset=True)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How many in-place edits autograd has seen of the tensor and its views."""
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd knows this one to be a view of, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def sharing_version(values: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`values`, with the version counter of `other` and no hold on its memory or history."""
+    twin = other.detach()
+    twin.data = values
+    return twin
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """False for lazy zeros, transforms' wrappers, and tensors whose storage has been freed."""
+    if _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+        return False
+    if not _C._has_storage(tensor) or is_lazy_zero(tensor):
+        return False
+    return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
+
+
+def is_lazy_zero(tensor: torch.Tensor) -> bool:
+    """Whether it is immutable zeros at a null address, as the gradient of `sgn` is."""
+    return tensor._is_zerotensor()
+
+
+def is_used_by_tensors(storage: torch.UntypedStorage) -> bool:
+    return bool(_C._storage_Use_Count(storage._cdata) > 1)
+
+
+def in_custom_backward() -> bool:
+    """Whether this thread is inside the `backward` of a `torch.autograd.Function`."""
+    return isinstance(_C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+
+
+def has_load_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether something may rewrite a `state_dict` before the optimizer loads it."""
+    return bool(vars(optimizer).get("_optimizer_load_state_dict_pre_hooks"))
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Those of a sparse tensor, coalesced or not. A dense one is its own."""
+    return tensor._values() if tensor.is_sparse else tensor

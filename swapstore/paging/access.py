@@ -1,0 +1,153 @@
+"""What the other packages do with paged tensors, apart from computing with them.
+
+Tensors go in and come out, so that `PagedStorage` stays inside `paging`.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from swapstore import internals
+from swapstore.aio import Kernel
+from swapstore.errors import StorageError
+from swapstore.paging.layouts import byte_range, is_dense, span_bytes
+from swapstore.paging.locations import InFile
+from swapstore.paging.shards import local_of, padded_count, with_padding, without_padding
+from swapstore.paging.storage import StorageSnapshot
+from swapstore.paging.tensor import PagedTensor, alias, alias_like, covers_storage, is_paged
+from swapstore.store import Access, Update
+
+
+def paged_zeros(
+    beside: PagedTensor, layout: Tensor, role: str = "a copy of", group: str = "copies"
+) -> PagedTensor:
+    """Laid out like `layout`, in the store and on the device of `beside`."""
+    return alias_like(beside._storage.derive(span_bytes(layout), role, group), layout)
+
+
+def zeros_for(parameter: PagedTensor, dtype: torch.dtype, role: str, group: str) -> PagedTensor:
+    """One for each of its elements, in the same order in memory, and with the same padding."""
+    count = padded_count(parameter)
+    storage = parameter._storage.derive(count * dtype.itemsize, role, group)
+    if count > parameter.numel():
+        return without_padding(storage, dtype, parameter)
+    layout = parameter if is_dense(parameter) else torch.empty(parameter.shape, device="meta")
+    return alias(storage, dtype, parameter.shape, layout.stride())
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that is equal for live tensors that share memory, paged or not."""
+    tensor = local_of(tensor)
+    return id(tensor._storage) if is_paged(tensor) else internals.storage_key(tensor)
+
+
+def identity_of(tensor: Tensor) -> object:
+    """Equal for live tensors that are the same elements of the same memory, as tied weights are."""
+    tensor = local_of(tensor)
+    if not tensor.numel():
+        return id(tensor)
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return memory_of(tensor), *layout, tensor.is_conj(), tensor.is_neg()
+
+
+def is_in_file(tensor: Tensor) -> bool:
+    """Whether its values have yet to be loaded, so that taking a part reads only that part."""
+    return is_paged(tensor) and isinstance(tensor._storage.location, InFile)
+
+
+def read_bytes(tensor: PagedTensor, first: int, into: Tensor) -> None:
+    """Fills a flat buffer from byte `first` of a contiguous tensor, past the pool. Thread-safe."""
+    first += byte_range(tensor)[0]
+    tensor._storage.read(first, first + len(into), into, cache=False)
+
+
+def write_bytes(tensor: PagedTensor, first: int, source: Tensor) -> None:
+    """The reverse of `read_bytes`. Threads may write different ranges of one tensor at once."""
+    first += byte_range(tensor)[0]
+    tensor._storage.write(first, first + len(source), source, cache=False)
+
+
+@contextlib.contextmanager
+def overwriting(tensors: Iterable[Tensor], advice: str) -> Iterator[None]:
+    """For replacing all their values. If that fails halfway they are neither old nor new, so any
+    later use of the paged ones raises with the `advice`."""
+    tensors = [with_padding(local_of(tensor)) for tensor in tensors]
+    storages = {tensor._storage for tensor in tensors if is_paged(tensor)}
+    try:
+        for tensor in tensors:
+            if is_paged(tensor) and covers_storage(tensor):
+                tensor._storage.clear()  # so the old bytes, which may be lost, are never read
+        for blocks in {storage.blocks for storage in storages}:
+            # Clearing waits for updates, and small tensors share pages until all are cleared.
+            with contextlib.suppress(StorageError):
+                blocks.finish_updates()
+        torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])
+        yield
+    except BaseException as error:
+        error.add_note(advice)
+        for storage in storages:
+            with contextlib.suppress(StorageError):
+                storage.drop_device_copy()
+            with contextlib.suppress(StorageError):
+                storage.blocks.mark_failed(storage.block, StorageError(advice))
+        raise
+
+
+class Snapshot:
+    """A tensor's present values. A paged one's are copied only if it is about to change."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._place = tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        self._values: StorageSnapshot | Tensor = (
+            StorageSnapshot(tensor._storage) if is_paged(tensor) else tensor.detach().clone()
+        )
+
+    def is_surely(self, tensor: Tensor) -> bool:
+        """Whether the tensor is known to have these values still, without reading any."""
+        if isinstance(self._values, Tensor) or not is_paged(tensor):
+            return False
+        place = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return tensor._storage is self._values.storage and place == self._place
+
+    def values(self) -> Tensor:
+        values = self._values
+        return values if isinstance(values, Tensor) else alias(values.storage, *self._place)
+
+
+class TensorUpdate(NamedTuple):
+    """A native kernel's pass over whole tensors. The first is the one that will be wanted next."""
+
+    operands: Sequence[PagedTensor]
+    written: list[bool]
+    kernel: Kernel
+
+
+def can_queue(operands: Sequence[Tensor]) -> bool:
+    """Whether each is the whole of a block, in one store."""
+    paged = [tensor for tensor in operands if is_paged(tensor) and covers_storage(tensor)]
+    if len(paged) < len(operands) or len({tensor._storage.blocks for tensor in paged}) > 1:
+        return False
+    return all(tensor._storage.prepare() is None for tensor in paged)
+
+
+def queue_updates(updates: Sequence[TensorUpdate], key: Hashable) -> None:
+    """Has one store run them in the background. It takes all of them, or raises and takes none."""
+    queued, changing = [], []
+    for operands, written, kernel in updates:
+        blocks = []
+        for tensor, writes in zip(operands, written, strict=True):
+            blocks.append(tensor._storage.block_for_update(Access.WRITE if writes else Access.READ))
+            changing += [tensor._storage] * writes
+        queued.append(Update(blocks, written, operands[0].numel(), kernel))
+    updates[0].operands[0]._storage.blocks.update(queued, key)
+    for storage in changing:
+        storage.drop_device_copy()
+
+
+def finish_updates(tensors: Iterable[Tensor]) -> None:
+    """Waits for all updates in their stores, and raises if one has failed."""
+    for blocks in {t._storage.blocks for t in map(local_of, tensors) if is_paged(t)}:
+        blocks.finish_updates()

@@ -1,0 +1,1 @@
+"""Offloading of the tensors that autograd saves for backward. Start at `offloading`."""

@@ -1,0 +1,202 @@
+"""Sends the tensors that autograd saves to a store, and fetches them back ahead of backward.
+
+This module decides when each moves. `saves` has the terms, and the moves themselves.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ContextDecorator
+from weakref import ReferenceType, WeakValueDictionary, ref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from swapstore import internals
+from swapstore.paging.activations.saves import SMALL_BYTES, Activation, Kept, Save, describe_tensor
+from swapstore.paging.patches import heap
+from swapstore.paging.storage import PagedStorage
+from swapstore.sizes import MIB, TENSOR_ALIGNMENT
+from swapstore.store import Store, blocks_of
+
+_MAX_PREFETCH = 256 * MIB
+_LOOK_AHEAD = 32  # saves
+_YOUNG = 16  # how many of the newest activations are checked at every save
+_LINGERING = 2
+
+
+def offload_activations(store: Store) -> AbstractContextManager[None]:
+    """A context in which tensors saved for backward go to the store.
+
+    It applies to this thread. Backward can run inside it or later, on any thread, while the store
+    is open. Parameters, tensor subclasses, sparse tensors and storages under 64 KiB stay put.
+    """
+    return _Context(store)
+
+
+class _Ledger:
+    """One store's saves, in order. Contexts share it, so prefetching runs across them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._blocks = blocks_of(store)
+        self._window = min(self._blocks.capacity // 4, _MAX_PREFETCH)
+        self._lock = threading.RLock()
+        self._open_contexts = 0
+        self._count = 0
+        self._saves: WeakValueDictionary[int, Save] = WeakValueDictionary()
+        self._by_storage: WeakValueDictionary[int, Activation] = WeakValueDictionary()
+        self._waiting: dict[ReferenceType[Activation], None] = {}  # not moved yet, oldest first
+        self._lingering: deque[ReferenceType[Activation]] = deque()
+
+    def enter(self) -> None:
+        self._blocks.raise_if_closed()
+        with self._lock:
+            self._open_contexts += 1
+
+    def leave(self, failed: bool) -> None:
+        with self._lock:
+            self._open_contexts -= 1
+            if not (self._open_contexts or failed):
+                self._move(list(self._waiting), even_if_used=True)
+
+    @internals.never_compiled
+    def pack(self, tensor: Tensor) -> Kept:
+        if _is_weight(tensor):
+            return Kept(tensor)
+        # A reentrant checkpoint recomputes in its `backward`, and needs the results at once.
+        if not _is_movable(tensor) or internals.in_custom_backward():
+            return Kept(tensor.detach())  # an output would otherwise own the node that owns it
+        with self._lock:
+            self._move_unused()
+            activation = self._hold(tensor)
+            self._count += 1
+            save = self._saves[self._count] = Save(tensor, activation, self._count)
+            activation.saves.add(save)
+        return save
+
+    @internals.never_compiled
+    def unpack(self, save: Kept) -> Tensor:
+        save.raise_if_edited()
+        if not isinstance(save, Save):
+            return save.tensor
+        activation = save.activation
+        with self._lock:
+            self._prefetch_from(save)
+            storage = activation.live()
+            if storage is None:
+                storage = activation.restore()
+                self._by_storage[id(storage)] = activation
+                if len(activation.saves) > 1:
+                    self._linger(activation, storage)
+        return save.on(storage)
+
+    def _hold(self, tensor: Tensor) -> Activation:
+        storage = tensor.untyped_storage()
+        activation = self._by_storage.get(id(storage))
+        if activation is None or activation.live() is not storage:  # ids are reused
+            name = f"the activation {describe_tensor(tensor.dtype, tensor.shape)}"
+            activation = self._by_storage[id(storage)] = Activation(storage, name)
+        # An earlier copy may be out of date, or lack this view.
+        activation.held, activation.copy = storage, None
+        self._waiting[ref(activation)] = None
+        return activation
+
+    def _move_unused(self) -> None:
+        """Those that stay in use, like autocast's cache, are checked less often as they pile up."""
+        waiting = self._waiting
+        thorough = self._count % (1 + len(waiting) // _YOUNG) == 0
+        newest = itertools.islice(reversed(waiting), None if thorough else _YOUNG)
+        self._move(list(newest)[::-1], even_if_used=False)
+
+    def _move(self, references: list[ReferenceType[Activation]], even_if_used: bool) -> None:
+        for reference in references:
+            activation = reference()
+            if activation and activation.held is not None:
+                if internals.is_used_by_tensors(activation.held) and not even_if_used:
+                    continue
+                activation.move_to(self._store)
+            del self._waiting[reference]
+
+    def _linger(self, activation: Activation, storage: UntypedStorage) -> None:
+        """Its other saves are usually next: a layer's output is the following one's input."""
+        activation.held = storage
+        self._lingering.append(ref(activation))
+        if len(self._lingering) > _LINGERING:
+            oldest = self._lingering.popleft()()
+            if oldest and oldest.copy is not None:
+                oldest.held = None
+
+    def _prefetch_from(self, save: Save) -> None:
+        """Backward visits nodes in the reverse of the order in which they were made."""
+        wanted: dict[PagedStorage, None] = {}
+        room = self._window
+        for number in range(save.number, save.number - _LOOK_AHEAD, -1):
+            if (earlier := self._saves.get(number)) is None:
+                continue
+            activation = earlier.activation
+            copy = activation.copy
+            if not isinstance(copy, PagedStorage) or activation.live() is not None:
+                continue
+            # Larger ones stream past the pool.
+            if copy not in wanted and copy.nbytes <= self._blocks.capacity // 2:
+                wanted[copy] = None
+                if (room := room - copy.nbytes) <= 0 and earlier is not save:
+                    break
+        if wanted:
+            _prefetch(list(wanted))
+
+
+# By the store's id. A ledger keeps its store alive, so the id cannot be reused meanwhile.
+_ledgers: WeakValueDictionary[int, _Ledger] = WeakValueDictionary()
+
+
+class _Context(ContextDecorator):
+    def __init__(self, store: Store) -> None:
+        self._ledger = ledger = _ledgers.get(id(store)) or _Ledger(store)
+        _ledgers[id(store)] = ledger
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(ledger.pack, ledger.unpack)
+
+    @internals.never_compiled
+    def __enter__(self) -> None:
+        heap.tune()
+        self._hooks.__enter__()
+        try:
+            self._ledger.enter()
+        except BaseException:
+            self._hooks.__exit__()
+            raise
+
+    @internals.never_compiled
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._hooks.__exit__()
+        self._ledger.leave(failed=kind is not None)
+
+
+def _prefetch(storages: Sequence[PagedStorage]) -> None:
+    """Soonest needed first."""
+    first = storages[0]
+    first.blocks.prefetch([b.block for b in storages if not (b.tier and b.slot.filled)])
+    if first.tier:
+        first.tier.prefetch(copy for copy in storages if copy.tier is first.tier)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Or a view of one. The model or the graph keeps its memory alive in any case."""
+    base = internals.base_of(tensor)
+    return base.is_leaf and (base.requires_grad or isinstance(base, torch.nn.Parameter))
+
+
+def _is_movable(tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    if tensor.is_meta or tensor.is_quantized or not internals.has_own_memory(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    if storage.nbytes() < SMALL_BYTES or not tensor.numel():
+        return False
+    # Foreign memory, such as NumPy's, could not be given its alignment again.
+    return storage.data_ptr() % TENSOR_ALIGNMENT == 0

@@ -1,0 +1,1 @@
+"""Paged tensors in safetensors files: `saved` reads them, and `tensorfile` writes them."""

@@ -1,0 +1,1 @@
+"""How an operation on a paged tensor runs. Start at `dispatch`."""

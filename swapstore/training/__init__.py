@@ -1,0 +1,1 @@
+"""What the engine and every trainer share: placing a model, accumulation, and the update."""

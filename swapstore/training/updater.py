@@ -1,0 +1,109 @@
+"""One update, for the engine and every trainer: reduce, clip, and step unless it overflowed."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swapstore.distributed import lockstep
+from swapstore.optim import Adam, AdamW
+from swapstore.optim.adam import all_parameters, skip_step
+from swapstore.optim.clipping import clip_factor, global_norm
+from swapstore.optim.masters import step_on_masters
+from swapstore.store import signals
+from swapstore.training.accumulation import Accumulator, scale_gradients
+
+_STEPPING = "_in_updater"  # on the optimizer, which several engines may share
+
+
+class Updater:
+    """It also takes over `optimizer.step()`, so that a script's own call makes a whole update."""
+
+    def __init__(self, optimizer: Optimizer, gradients: Accumulator, max_norm: float = 0) -> None:
+        self.optimizer = optimizer
+        self.gradients = gradients
+        self.scaler = gradients.scaler
+        self.max_norm = max_norm  # unless the loop calls `clip`; 0 is off
+        self.norm: float | None = None  # of the latest gradients, before clipping
+        self.was_applied = False  # whether the latest `step` updated the weights
+        self._is_clipped = False
+        self._publish(overflowed=False)
+        self._redirect_step()
+
+    def clip(self, parameters: Iterable[Tensor], max_norm: float) -> float:
+        """Returns the norm that the gradients had."""
+        self._clip(list(parameters), max_norm)
+        assert self.norm is not None
+        self._is_clipped = True
+        return self.norm
+
+    def step(self) -> bool:
+        """Says whether the weights were updated."""
+        optimizer, parameters = self.optimizer, all_parameters(self.optimizer)
+        with signals.Postponed():
+            factor = 1.0 if self._is_clipped else self._clip(parameters, self.max_norm)
+            assert self.norm is not None
+            finite, self._is_clipped = math.isfinite(self.norm), False
+            try:
+                vars(optimizer)[_STEPPING] = True
+                if not finite:
+                    skip_step(optimizer, self.norm, expected=self.scaler.is_dynamic)
+                elif isinstance(optimizer, Adam):
+                    optimizer.step()
+                else:
+                    step_on_masters(optimizer)
+            except BaseException:
+                scale_gradients(parameters, 1 / factor)  # so that the call can be repeated
+                raise
+            finally:
+                vars(optimizer).pop(_STEPPING, None)
+            self.scaler.update(overflowed=not finite)
+            self._publish(overflowed=not finite)
+            self.was_applied = finite
+        return finite
+
+    def restore_scale(self, state: dict[str, float]) -> None:
+        self.scaler.load_state_dict(state)
+        self._publish(overflowed=False)
+
+    def _clip(self, parameters: list[Tensor], max_norm: float) -> float:
+        """Returns the factor that it has multiplied the gradients by."""
+        with self.gradients.scaled() as scale:
+            lockstep.synchronize(parameters)
+            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            self.norm = norm = global_norm(gradients) / scale
+        factor = clip_factor(norm, max_norm) if max_norm and math.isfinite(norm) else 1.0
+        scale_gradients(parameters, factor)
+        return factor
+
+    def _redirect_step(self) -> None:
+        reference, updater = ref(self.optimizer), ref(self)
+        patched = vars(self.optimizer).get("step")
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            optimizer: Any = reference()
+            optimizer._opt_called = True  # which torch's schedulers look for
+            if (owner := updater()) and not (_STEPPING in vars(optimizer) or args or kwargs):
+                owner.step()
+                return None
+            return (patched or type(optimizer).step.__get__(optimizer))(*args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = True
+        vars(self.optimizer)["step"] = step
+
+    def _publish(self, overflowed: bool) -> None:
+        """DeepSpeed's scripts read these from the optimizer."""
+        scale = self.scaler.scale
+        vars(self.optimizer).update(cur_scale=scale, loss_scale=scale, overflow=overflowed)
+
+
+def move_to_fast_path(optimizer: Optimizer) -> None:
+    """Turns a plain torch Adam into ours, in place, so that all references to it stay good."""
+    ours = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW}.get(type(optimizer))
+    groups = optimizer.param_groups
+    if ours and not any(group.get("capturable") or group.get("differentiable") for group in groups):
+        ours._take_over(optimizer)
