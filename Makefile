@@ -41,7 +41,7 @@ demo: $(VENV)/.installed-hf
 test: $(VENV)/.installed-dev
 	@sh scripts/system-packages.sh $(BIN)/python test
 	$(PYTEST) $(ARGS)
-	$(if $(ARGS),,$(PYTEST) -m mock tests/device)
+	$(if $(ARGS),,$(PYTEST) -m mock tests/paging/device)
 
 test-all: test test-lowest
 	@sh scripts/system-packages.sh $(BIN)/python test-all

@@ -18,7 +18,7 @@ import transformers
 from configs import ADAMW
 from faults.preemption import run_recipe
 from oracle import assert_same, assert_went_to_disk, loss_of, mlp
-from ranks.job import (
+from distributed.job import (
     CLOSE,
     MAX_NORM,
     Net,

@@ -273,7 +273,7 @@ def test_moving_a_model_moves_no_bytes(accelerator, open_store):
     assert tier_of(model).uploads.moved_bytes == 0
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     tensors = [*parameters, *(p.grad for p in parameters), *model.buffers()]
-    assert {tensor.device for tensor in tensors} == {device}
+    assert {tensor.device for tensor in tensors} == {accelerator}
     assert repr(model[1].bias) == repr(plain[1].bias)
     train(model, optimizers[0]), train(plain, optimizers[1])
     assert_same_weights(model.cpu(), plain.cpu())

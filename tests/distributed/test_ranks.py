@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from ranks import job, large, launch
+from distributed import job, large, launch
 from torch import nn
 from twins import language_model
 

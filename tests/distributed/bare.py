@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import torch.distributed as dist
-from ranks import job
+from distributed import job
 
 import swapstore
 from swapstore.store.launchers import local_ranks

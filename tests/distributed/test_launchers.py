@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from ranks import launch
+from distributed import launch
 
 import swapstore
 from swapstore.distributed import launching
@@ -85,7 +85,7 @@ def test_two_ranks_train_as_one_process(tmp_path, launcher, first):
     """Open MPI is the real one. Slurm needs a cluster, so only its variables are here."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = {"MASTER_PORT": free.getsockname()[1]}
-    program = [sys.executable, "-m", "ranks.bare", str(tmp_path), first]
+    program = [sys.executable, "-m", "distributed.bare", str(tmp_path), first]
     if launcher == "srun":
         agents = [spawn(program, srun(rank, 2, rank, 2) | port) for rank in range(2)]
     elif open_mpi := shutil.which("mpirun.openmpi"):
