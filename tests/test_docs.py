@@ -104,3 +104,11 @@ def test_every_public_name_is_on_the_api_page():
     page = (ROOT / "docs/api.md").read_text()
     names = [*swapstore.__all__, *(f"hf.{name}" for name in swapstore.hf.__all__)]
     assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
+
+
+def test_the_files_that_the_tour_names_exist():
+    named = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/how-it-works.md").read_text())
+    assert len(named) > 20
+    assert [
+        n for n in named if not ((ROOT / n).exists() or (ROOT / "swapstore" / n).exists())
+    ] == []

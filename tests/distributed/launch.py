@@ -18,7 +18,14 @@ def start(program, *arguments, ranks, nodes=1):
     command += ["--master-port", str(port)]
     return [
         subprocess.Popen(
-            [*command, "--node-rank", str(node), "-m", f"distributed.{program}", *map(str, arguments)],
+            [
+                *command,
+                "--node-rank",
+                str(node),
+                "-m",
+                f"distributed.{program}",
+                *map(str, arguments),
+            ],
             env=os.environ | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -105,6 +105,18 @@ def test_a_resume_is_exact(tmp_path, case):
     assert all("lora" in name for name in manifest["model"]) == (case == "LoRA")
 
 
+def test_a_callback_sees_clipped_gradients_without_the_loss_scale(tmp_path):
+    class Noting(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            norms.append(swapstore.clip_grad_norm_(model.parameters(), 1e9).item())
+
+    norms, config = [], auto_config(tmp_path, fp16={"loss_scale": 128})
+    trainer = trainer_for(tmp_path, config=config, fp16=True, max_grad_norm=0.01, max_steps=2)
+    trainer.add_callback(Noting())
+    trainer.train()
+    assert norms == pytest.approx([0.01, 0.01], rel=1e-3)
+
+
 def test_the_configs_scheduler_is_filled_from_the_arguments(tmp_path):
     trainer = trainer_for(tmp_path, config=auto_config(tmp_path, scheduler=SCHEDULER), max_steps=5)
     trainer.train()

@@ -131,3 +131,19 @@ def test_a_failed_pass_can_be_repeated(tmp_path):
         (loss_of(plain, step) / 3).backward()
         assert_same_gradients(engine.module, plain, **CLOSE)
         engine.step()
+
+
+@pytest.mark.parametrize("optimizer", ["AdamW", "SGD"])
+@pytest.mark.parametrize("paged", [True, False])
+def test_a_gradient_too_small_for_fp16_still_counts(tmp_path, optimizer, paged):
+    model, outside = nn.Linear(4, 1), nn.Parameter(torch.zeros(4, dtype=torch.float16))
+    weight = model.bias if paged else outside
+    nn.init.zeros_(weight)
+    params = {"lr": 2**20} if optimizer == "SGD" else {"lr": 2**-6, "eps": 1e-30}
+    config = nvme_config(tmp_path, fp16={"enabled": True, "loss_scale": 2**15})
+    config |= {"optimizer": {"type": optimizer, "params": params}, "gradient_accumulation_steps": 2}
+    engine = swapstore.initialize(model=model, model_parameters=[weight], config=config)[0]
+    for _ in range(2):
+        engine.backward(weight.float().sum() * 2**-26)
+        engine.step()
+    assert set(weight.tolist()) == {-(2**-6)}
