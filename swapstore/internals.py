@@ -1,6 +1,5 @@
-"""Every use of torch's private API in `paging`, so that a torch upgrade has one file to check."""
+"""torch's private API, behind names of our own. What we change in it is in `paging.patches`."""
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -182,20 +181,13 @@ def in_autocast() -> bool:
     return bool(torch.autocast_decrement_nesting())
 
 
-_STATE_MAKERS = {
-    torch.optim.Optimizer.profile_hook_step(lambda: None).__code__,
-    torch.optim.Optimizer._process_value_according_to_param_policy.__code__,
-    torch.nn.Module._apply.__code__,
-}
+_STATE_MAKERS = {torch.nn.Module._apply.__code__}
 
 
-def page_results_within(*functions: Callable[..., Any]) -> None:
-    _STATE_MAKERS.update(function.__code__ for function in functions)
-
-
-def allow_foreach_by_default(*classes: type[torch.Tensor]) -> None:
-    """On a GPU, optimizers would else take another path than for plain tensors, and round apart."""
-    sys.modules["torch.optim.optimizer"]._foreach_supported_types.extend(classes)
+def makes_training_state(function: F) -> F:
+    """Has `making_training_state` hold inside every function that has this one's code."""
+    _STATE_MAKERS.add(function.__code__)
+    return function
 
 
 def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], Any]) -> None:
@@ -207,7 +199,7 @@ def making_training_state() -> bool:
     """Whether this thread is inside an optimizer's `step` or `load_state_dict`, `Module.to`, or
     FSDP's sharding.
 
-    Looking at the stack needs no global hooks, and leaves no flag set after an exception.
+    It reads the stack, since torch calls no hook when one of these raises, and a flag would stay.
     """
     if torch.is_grad_enabled():
         return False
@@ -229,35 +221,6 @@ def graph_break_errors() -> tuple[type[Exception], ...]:
     from torch._dynamo import exc
 
     return exc.Unsupported, exc.UncapturedHigherOrderOpError
-
-
-_library = torch.library.Library("aten", "IMPL")
-
-
-def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
-    """Has `check(target, value)` called for `target.data = value`, if either is a subclass.
-
-    It may allow the assignment, or leave the decision to torch.
-    """
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def compatible(target: torch.Tensor, value: torch.Tensor) -> Any:
-        return check(target, value) or decompose(operator, (target, value), {})
-
-    _library.impl(operator, compatible, "PythonTLSSnapshot")
-
-
-def intercept_for_subclasses(operator: Operator, kernel: Callable[..., Any]) -> None:
-    """Has `kernel(proceed, *args, **kwargs)` called above autograd, if an operand is a subclass.
-
-    `proceed(*args, **kwargs)` does what torch would have done.
-    """
-    original = torch.library.get_kernel(operator, "PythonTLSSnapshot")
-
-    def intercept(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return kernel(functools.partial(original.call_boxed, keys), *args, **kwargs)
-
-    _library.impl(operator, intercept, "PythonTLSSnapshot", with_keyset=True)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -6,45 +6,69 @@ nothing. Each weight is read when its turn comes to be set on the model.
 """
 
 import contextlib
-import inspect
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
-import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import core_model_loading
+from transformers import modeling_utils  # noqa: F401 (it imports all that `LOADER` names)
 
 from swapstore.distributed.launching import world_size
-from swapstore.errors import ConfigError
 from swapstore.paging.files.saved import SavedTensor, tensors_in
 from swapstore.paging.models import page_parameters
+from swapstore.patching import Function, Patch, install
 from swapstore.store import Store
 
-_patching = threading.RLock()
+_one_at_a_time = threading.RLock()  # transformers changes global state as it loads
+# The store that this thread is loading into, and the names of the model's parameters.
+_load: ContextVar[tuple[Store, set[str]] | None] = ContextVar("load", default=None)
 
 
 @contextlib.contextmanager
 def loading_into(store: Store) -> Iterator[None]:
     """Models that this thread loads go to the store. Other threads' loads are left alone."""
+    install(LOADER)
+    LOADER.require()
     thread = threading.get_ident()
-    parameter_names: set[str] = set()
 
-    def load(
-        model: nn.Module, state_dict: Any, checkpoint_files: Any, *args: Any, **kw: Any
-    ) -> Any:
-        ours = threading.get_ident() == thread and state_dict is None
+    def page_at_once(module: nn.Module, name: str, parameter: Tensor) -> None:
+        # `building` would wait for the other parts of a split tensor, which are never freed.
+        if threading.get_ident() == thread:
+            page_parameters([(f"{type(module).__name__}.{name}", parameter)], store)
+
+    with _one_at_a_time, register_module_parameter_registration_hook(page_at_once):
+        token = _load.set((store, set()))
+        try:
+            yield
+        finally:
+            _load.reset(token)
+
+
+def _reading_lazily(their_load: Function) -> Function:
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kw: Any) -> Any:
+        ours = _load.get() if state_dict is None else None
         if ours and all(str(file).endswith(".safetensors") for file in checkpoint_files):
-            parameter_names.update(dict(model.named_parameters(remove_duplicate=False)))
+            ours[1].update(dict(model.named_parameters(remove_duplicate=False)))
             state_dict = {}
             for file in checkpoint_files:
                 state_dict |= tensors_in(str(file))
         return their_load(model, state_dict, checkpoint_files, *args, **kw)
 
-    def materialize(transform: Any) -> Any:
+    return load
+
+
+def _streaming(their_materialize: Function) -> Function:
+    def materialize(transform: Any, *args: Any, **kwargs: Any) -> Any:
+        from transformers.core_model_loading import WeightRenaming
+
+        collected = their_materialize(transform, *args, **kwargs)
+        if not (ours := _load.get()):
+            return collected
+        store, parameter_names = ours
         # Conversions stack, split and transpose, which needs ordinary tensors. So do buffers.
-        renaming = isinstance(transform, core_model_loading.WeightRenaming)
+        renaming = isinstance(transform, WeightRenaming)
         streams = renaming and transform.target_patterns[0] in parameter_names
 
         def fetch(value: Any) -> Any:
@@ -53,40 +77,21 @@ def loading_into(store: Store) -> Iterator[None]:
             # Among several ranks it waits, so that sharding reads only this rank's rows.
             return value.stream(store, lazily=world_size() > 1) if streams else value.read()
 
-        collected = their_materialize(transform)
         return {key: list(map(fetch, values)) for key, values in collected.items()}
 
-    def page_at_once(module: nn.Module, name: str, parameter: Tensor) -> None:
-        # `building` would wait for the other parts of a split tensor, which are never freed.
-        if threading.get_ident() == thread:
-            page_parameters([(f"{type(module).__name__}.{name}", parameter)], store)
-
-    models, transforms = transformers.PreTrainedModel, core_model_loading.WeightTransform
-    with _patching:
-        their_load = _private(models, "_load_pretrained_model")
-        their_materialize = _private(transforms, "materialize_tensors")
-        with (
-            _replacing(models, "_load_pretrained_model", staticmethod(load)),
-            _replacing(transforms, "materialize_tensors", materialize),
-            register_module_parameter_registration_hook(page_at_once),
-        ):
-            yield
+    return materialize
 
 
-def _private(owner: type, name: str) -> Any:
-    if not hasattr(owner, name):
-        raise ConfigError(
-            f"swapstore cannot stream weights with transformers {transformers.__version__}, which "
-            f"has no {owner.__name__}.{name}. Load with transformers and call swapstore.offload."
-        )
-    return getattr(owner, name)
-
-
-@contextlib.contextmanager
-def _replacing(owner: type, name: str, replacement: object) -> Iterator[None]:
-    original = inspect.getattr_static(owner, name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+LOADER = Patch(
+    "`hf.from_pretrained`",
+    "Wrappers on transformers' loader, which act only inside that call",
+    "Each weight is read into the store when its turn comes.",
+    "From its first call",
+    module="transformers",
+    wraps={
+        "modeling_utils.PreTrainedModel._load_pretrained_model": _reading_lazily,
+        "core_model_loading.WeightTransform.materialize_tensors": _streaming,
+    },
+    needs=["core_model_loading.WeightRenaming"],
+    way_round=", or load with transformers and call swapstore.offload",
+)

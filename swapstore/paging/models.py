@@ -10,20 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
-from swapstore import internals, kernels
+from swapstore import internals, kernels, patching
 from swapstore.errors import ConfigError, SwapError
 from swapstore.log import announce
 from swapstore.paging.device import Device, resolve, tier_for
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
 from swapstore.paging.layouts import byte_range, new_bytes, view_on
 from swapstore.paging.locations import Placeholder
-from swapstore.paging.patches import heap
-from swapstore.paging.patches.composites import hook_composites
-from swapstore.paging.patches.exporting import hook_libraries
-from swapstore.paging.patches.fsdp import has_shards, hook_fsdp, page_shards
-from swapstore.paging.patches.guards import NO_DDP, guard_torch, refuse_partitioned
-from swapstore.paging.patches.optimizer_state import hook_optimizers
-from swapstore.paging.patches.tracers import hook_tracers
+from swapstore.paging.patches import catalog, heap
+from swapstore.paging.patches.fsdp import has_shards, page_shards
+from swapstore.paging.patches.guards import NO_DDP, refuse_partitioned
 from swapstore.paging.shards import local_of
 from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import (
@@ -59,6 +55,7 @@ def offload(
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ConfigError(NO_DDP)
     refuse_partitioned(model)
+    patching.install(*catalog.FOR_MODELS)
     count = page_shards(model, store) + page_parameters(model.named_parameters(), store)
     if target:
         _move(model, target)
@@ -174,13 +171,7 @@ def page_parameters(
     named: Iterable[tuple[str, Tensor]], store: Store, placeholder: Placeholder | None = None
 ) -> int:
     """Pages those that can be, in place, and returns how many. Shared memory stays shared."""
-    guard_torch()
-    heap.tune()
-    hook_libraries()
-    hook_optimizers()
-    hook_fsdp()
-    hook_tracers()
-    hook_composites()
+    patching.install(*catalog.FOR_MODELS)
     by_storage: dict[int, dict[int, tuple[str, Tensor]]] = {}
     for name, parameter in named:
         if can_be_paged(parameter):

@@ -305,17 +305,3 @@ def _printed_part(tensor: PagedTensor) -> Tensor:
     for rows in (slice(edge), slice(-edge, None)):
         shown[rows] = tensor.detach()[rows]
     return shown
-
-
-def _check_data_assignment(target: Tensor, value: Tensor) -> bool:
-    if is_paged(value) and not is_paged(target):
-        clone = "" if internals.making_training_state() else "assign a `.clone()` of it, "
-        raise SwapError(
-            f"An ordinary tensor's `.data` cannot be set to {value._storage.name}, which is "
-            f"paged. Use `copy_`, {clone}or page both models."
-        )
-    return is_paged(value)
-
-
-internals.check_data_assignments(_check_data_assignment)
-internals.allow_foreach_by_default(PagedTensor, TiledTensor)

@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from swapstore import patching
 from swapstore.errors import SwapError
 
 REENTERED = (
@@ -69,7 +70,6 @@ _deferred: dict[int, _Deferred] = {}
 _postponing: dict[int, CodeType] = {}  # by the id of a frame, which is not kept alive
 _interruptions = 0
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
-_is_installed = False
 
 
 class Postponed:
@@ -126,19 +126,28 @@ def interruptions() -> int:
 
 
 def install() -> None:
-    """Wraps all handlers, present and future. `signal.getsignal` still shows the program's own.
+    """Applies `WRAPPING`. Only the main thread may, so another leaves it for the next call."""
+    if not WRAPPING.is_checked and _on_main_thread():
+        patching.install(WRAPPING)
 
-    Only the main thread may do this, so on another it is left for the next call.
-    """
-    global _is_installed
-    if _is_installed or not _on_main_thread():
-        return
-    _is_installed = True
+
+def _wrap_handlers() -> None:
     # `signal` looks these up at each call, so names that were imported from it are covered.
     _signal.signal, _signal.getsignal = _set_wrapped, _get_unwrapped
     for number in signal.valid_signals():
         if callable(handler := _get_handler(number)):
             _set_wrapped(number, handler)
+
+
+WRAPPING = patching.Patch(
+    "signal handlers",
+    "All are wrapped, present and future. `signal.getsignal` still shows your own",
+    "One is deferred during an operation, an optimizer's step, a save or a load, so that you can "
+    "[save after it](faults.md#pre-emption).",
+    "From the first store",
+    module="signal",
+    action=_wrap_handlers,
+)
 
 
 class _Wrapper(NamedTuple):

@@ -17,8 +17,9 @@ from torch import Tensor, UntypedStorage
 
 from swapstore import internals
 from swapstore.paging.activations.saves import SMALL_BYTES, Activation, Kept, Save, describe_tensor
-from swapstore.paging.patches import heap
+from swapstore.paging.patches import composites, heap
 from swapstore.paging.storage import PagedStorage
+from swapstore.patching import install
 from swapstore.sizes import MIB, TENSOR_ALIGNMENT
 from swapstore.store import Store, blocks_of
 
@@ -162,7 +163,7 @@ class _Context(ContextDecorator):
 
     @internals.never_compiled
     def __enter__(self) -> None:
-        heap.tune()
+        install(heap.MALLOC, composites.DATA_ASSIGNMENT)
         self._hooks.__enter__()
         try:
             self._ledger.enter()

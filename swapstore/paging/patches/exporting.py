@@ -6,69 +6,34 @@ a hook on the model would travel into its pickles. Calls with no paged tensors p
 
 import contextlib
 import functools
-import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from swapstore.paging.files import tensorfile
 from swapstore.paging.layouts import span_bytes
 from swapstore.paging.ops.addresses import only_comparing
 from swapstore.paging.ops.operands import map_tensors, tensors_in
+from swapstore.paging.patches.guards import holds_paged
 from swapstore.paging.tensor import can_be_paged, is_paged, page_copy
-
-Function = Callable[..., Any]
-
-
-def hook_libraries() -> None:
-    """Cheap to repeat. There is no transformers model to save until transformers is imported."""
-    _hook_safetensors()
-    if models := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
-        _hook_transformers(models)
-
-
-@functools.cache
-def _hook_transformers(models: Any) -> None:
-    models.save_pretrained = _exporting_if_paged(models.save_pretrained)
-
-
-@functools.cache
-def _hook_safetensors() -> None:
-    """Hooks what `save_file` calls, since other modules have imported `save_file` itself already.
-
-    Should these names change, saving ends at `data_ptr()`, whose error says what to do.
-    """
-    try:
-        library: Any = importlib.import_module("safetensors.torch")
-    except ImportError:
-        return
-    hooks: dict[str, Callable[[Function], Function]] = {
-        "_flatten": functools.partial(_deferring, library),
-        "_flatten_as_ptr": functools.partial(_deferring, library),
-        "_remove_duplicate_names": _exporting_if_paged,
-        "serialize": functools.partial(_streaming, tensorfile.to_bytes),
-        "serialize_file": functools.partial(_streaming, tensorfile.write_file),
-    }
-    if hasattr(library, "serialize_file") and hasattr(library, "_find_shared_tensors"):
-        for name in hooks.keys() & vars(library).keys():
-            setattr(library, name, hooks[name](getattr(library, name)))
+from swapstore.patching import Function, Patch
 
 
 class _Unread(dict[str, Tensor]):
     """Tensors on their way to the writer, in place of the pointers that safetensors collects."""
 
 
-def _deferring(library: Any, flatten: Function) -> Function:
-    @functools.wraps(flatten)
+def _deferring(flatten: Function) -> Function:
     def defer(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _holds_paged(tensors):
+        if not (isinstance(tensors, Mapping) and holds_paged(tensors)):
             return flatten(tensors, *args, **kwargs)
         for name, tensor in tensors.items():
             if not isinstance(tensor, Tensor) or tensor.is_sparse:
                 raise ValueError(f"safetensors saves only dense tensors, and `{name}` is not one.")
+        library = sys.modules["safetensors.torch"]
         with _exporting():
             shared = [names for names in library._find_shared_tensors(tensors) if len(names) > 1]
         if shared:
@@ -82,7 +47,6 @@ def _deferring(library: Any, flatten: Function) -> Function:
 
 
 def _streaming(ours: Function, theirs: Function) -> Function:
-    @functools.wraps(theirs)
     def serialize(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         return (ours if isinstance(tensors, _Unread) else theirs)(tensors, *args, **kwargs)
 
@@ -90,19 +54,11 @@ def _streaming(ours: Function, theirs: Function) -> Function:
 
 
 def _exporting_if_paged(function: Function) -> Function:
-    @functools.wraps(function)
     def export(*args: Any, **kwargs: Any) -> Any:
-        paged = any(map(_holds_paged, (*args, *kwargs.values())))
-        with _exporting() if paged else contextlib.nullcontext():
+        with _exporting() if holds_paged(args, kwargs) else contextlib.nullcontext():
             return function(*args, **kwargs)
 
     return export
-
-
-def _holds_paged(value: object) -> bool:
-    if isinstance(value, nn.Module):
-        return any(map(is_paged, value.parameters()))
-    return isinstance(value, Mapping) and any(map(is_paged, value.values()))
 
 
 @contextlib.contextmanager
@@ -116,7 +72,7 @@ def _exporting() -> Iterator[None]:
 
 
 class _PagedResults(TorchFunctionMode):
-    """transformers splits, transposes and packs all the weights before it writes the first."""
+    """Pages what is computed from paged tensors: transformers converts all before it writes."""
 
     def __torch_function__(
         self,
@@ -139,3 +95,29 @@ class _PagedResults(TorchFunctionMode):
             return page_copy(tensor, storage)
 
         return map_tensors(page, result)
+
+
+_FLATTEN = "_flatten|_flatten_as_ptr"
+PATCHES = (
+    Patch(
+        "saving with safetensors",
+        "Wrappers on what `save`, `save_file` and `save_model` call",  # others have imported those
+        "They stream paged tensors, which have no address.",
+        module="safetensors.torch",
+        wraps={
+            _FLATTEN: _deferring,
+            "_remove_duplicate_names": _exporting_if_paged,
+            "serialize": functools.partial(_streaming, tensorfile.to_bytes),
+            "serialize_file": functools.partial(_streaming, tensorfile.write_file),
+        },
+        needs=["_find_shared_tensors"],
+        refuses={f"save|save_file|save_model|_find_shared_tensors|{_FLATTEN}": holds_paged},
+    ),
+    Patch(
+        "transformers' `save_pretrained`",
+        "A wrapper",
+        "Weights that it converts are paged, and tied ones are found without addresses.",
+        module="transformers.modeling_utils",
+        wraps={"PreTrainedModel.save_pretrained": _exporting_if_paged},
+    ),
+)

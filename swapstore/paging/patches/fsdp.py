@@ -2,13 +2,12 @@
 
 A model may be paged before `fully_shard` or after it. Either way each rank's shard becomes a block,
 while the weights that FSDP gathers for one layer are ordinary tensors. The patches leave a
-parameter that is not paged to FSDP alone.
+parameter that is not paged to FSDP alone. A *record* is the `FSDPParam` of one parameter.
 """
 
 import contextlib
 import copy
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from weakref import ref
 
@@ -19,31 +18,31 @@ from swapstore import internals
 from swapstore.errors import ConfigError
 from swapstore.paging.device import resolve, tier_for
 from swapstore.paging.gradients import page_gradients
+from swapstore.paging.patches.guards import holds_paged
 from swapstore.paging.shards import is_sharded, local_of, set_local
 from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import alias_like, is_paged
+from swapstore.patching import Function, Patch
 from swapstore.store import Store
 
 _SHOWN = "_shown_whole"  # on a record, inside `showing_whole`
 
 
-@functools.cache
-def hook_fsdp() -> None:
-    if not torch.distributed.is_available():
-        return
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-
-    records: Any = FSDPParam
-    their_init, their_reset = records._init_sharded_param, records.reset_sharded_param
-
+def _paging_shard(their_init: Function) -> Function:
+    @internals.makes_training_state
     def init(record: Any, parameter: Tensor, *args: Any, **kwargs: Any) -> None:
         if is_paged(parameter):
             _refuse_cpu_offload(record)
         their_init(record, parameter, *args, **kwargs)
         if is_paged(parameter):
             record._sharded_param_data._storage.block.rename(parameter._storage.name)
-        _adopt(record)
+        _link(record)
 
+    return init
+
+
+def _keeping_shard(their_reset: Function) -> Function:
+    @internals.makes_training_state
     def reset(record: Any) -> None:
         place = record._module_info
         present, data = getattr(place.module, place.param_name), record._sharded_param_data
@@ -61,13 +60,9 @@ def hook_fsdp() -> None:
         if not (in_place and present is record.sharded_param):
             with torch.no_grad():
                 their_reset(record)
-        _adopt(record)
+        _link(record)
 
-    # The buffers that these make are used again, perhaps by training after a first evaluation.
-    for name in ("init_all_gather_outputs", "init_unsharded_param"):
-        setattr(records, name, _outside_inference_mode(getattr(records, name)))
-    internals.page_results_within(init, reset)
-    records._init_sharded_param, records.reset_sharded_param = init, reset
+    return reset
 
 
 def has_shards(model: nn.Module) -> bool:
@@ -76,6 +71,8 @@ def has_shards(model: nn.Module) -> bool:
 
 def page_shards(model: nn.Module, store: Store) -> int:
     """Pages FSDP's shards in place, and returns how many. Those on the meta device become zeros."""
+    if FSDP2.missing and has_shards(model):
+        FSDP2.require()
     records = [record for record in _records_in(model) if not is_paged(record._sharded_param_data)]
     for record in records:
         _refuse_cpu_offload(record)
@@ -95,13 +92,13 @@ def page_shards(model: nn.Module, store: Store) -> int:
                 record._setattr_on_modules(record.sharded_param)
             else:
                 set_local(parameter, local.copy_(local_of(parameter)))
-        _adopt(record)
+        _link(record)
     return len(records)
 
 
 @contextlib.contextmanager
 def showing_whole(parameter: Any, whole: Tensor) -> Iterator[Tensor]:
-    """Meanwhile its modules have an ordinary parameter on `whole`, and it is replicated on that."""
+    """Gives a sharded parameter's modules an ordinary one on `whole`, and replicates it there."""
     from torch.distributed.tensor import Replicate
 
     if not vars(parameter).get("_record"):
@@ -128,9 +125,10 @@ def showing_whole(parameter: Any, whole: Tensor) -> Iterator[Tensor]:
         record._setattr_on_modules(parameter)
 
 
-def _outside_inference_mode(function: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(function)
-    def outside(record: Any, *args: Any, **kwargs: Any) -> None:
+def _outside_inference_mode(function: Function) -> Function:
+    """The buffers that it makes are used again, perhaps by training after a first evaluation."""
+
+    def outside(record: Any, *args: Any, **kwargs: Any) -> Any:
         if not (is_paged(record._sharded_param_data) and torch.is_inference_mode_enabled()):
             return function(record, *args, **kwargs)
         with torch.inference_mode(False), torch.no_grad():
@@ -148,7 +146,7 @@ def _records_in(model: nn.Module) -> Iterator[Any]:
                 yield from group.fsdp_params if group else ()
 
 
-def _adopt(record: Any) -> None:
+def _link(record: Any) -> None:
     parameter, data = record.sharded_param, record._sharded_param_data
     if is_paged(data) and is_paged(local_of(parameter)):
         count = local_of(parameter).numel()
@@ -176,3 +174,22 @@ def _replaced(record: Any) -> ConfigError:
 def _refuse_cpu_offload(record: Any) -> None:
     if record.offload_to_cpu:
         raise ConfigError("A paged model is offloaded already. Remove FSDP's CPUOffloadPolicy.")
+
+
+_RECORD = "_fully_shard._fsdp_param.FSDPParam"
+_USED = "_sharded_param_data sharded_param sharded_size padded_sharded_param_size to_sharded"
+_USED += " to_sharded_dtensor _setattr_on_modules"
+FSDP2 = Patch(
+    "FSDP2",
+    "Wrappers on the methods that make a parameter's shard and its gathered copy",
+    "They page the shards of a paged model.",
+    module="torch.distributed.fsdp",
+    wraps={
+        f"{_RECORD}._init_sharded_param": _paging_shard,
+        f"{_RECORD}.reset_sharded_param": _keeping_shard,
+        f"{_RECORD}.init_all_gather_outputs": _outside_inference_mode,
+        f"{_RECORD}.init_unsharded_param": _outside_inference_mode,
+    },
+    needs=["FSDPModule._get_fsdp_state", *(f"{_RECORD}.{name}" for name in _USED.split())],
+    refuses={f"fully_shard|{_RECORD}.__init__": holds_paged},
+)

@@ -1,20 +1,18 @@
 """Guards for the parts of torch that read a tensor's memory without asking the tensor.
 
-Given a paged one, `torch.jit.save` would write zeros, `to_dlpack` would export a null pointer,
-`map2_` would follow one, and `DistributedDataParallel` would keep every gradient in RAM.
 A model whose memory DeepSpeed has taken away is refused here too.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.utils.dlpack
 from torch import Tensor
 
 from swapstore.errors import ConfigError, SwapError
+from swapstore.paging.shards import local_of
 from swapstore.paging.tensor import is_paged, ordinary_copy
+from swapstore.patching import Function, Patch
 
 NO_DDP = (
     "DistributedDataParallel does not work on a paged model: it would keep all gradients in RAM. "
@@ -22,50 +20,46 @@ NO_DDP = (
 )
 
 
-@functools.cache
-def guard_torch() -> None:
-    jit: Any = torch.jit
-    for owner in (jit.ScriptModule, jit.RecursiveScriptModule, jit.ScriptFunction):
-        for name in {"save", "save_to_buffer"} & vars(owner).keys():  # none if PYTORCH_JIT=0
-            setattr(owner, name, _refusing_paged(getattr(owner, name)))
-    # On a GPU it would repack the weights by their pointers. cuDNN also takes them apart.
-    flatten = torch.nn.RNNBase.flatten_parameters
+def holds_paged(*args: Any, **kwargs: Any) -> bool:
+    """Whether an argument is a paged tensor, or a module, optimizer or container that has one."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.nn.Module):
+            value = list(value.parameters())
+        elif isinstance(value, torch.optim.Optimizer):
+            value = [local_of(p) for group in value.param_groups for p in group["params"]]
+        elif isinstance(value, Mapping):
+            value = list(value.values())
+        if is_paged(value) or (isinstance(value, list | tuple) and holds_paged(*value)):
+            return True
+    return False
 
-    @functools.wraps(flatten)
-    def flatten_unless_paged(self: torch.nn.RNNBase) -> None:
-        if not any(map(is_paged, self.parameters())):
-            flatten(self)
 
-    torch.nn.RNNBase.flatten_parameters = flatten_unless_paged  # type: ignore[method-assign]
-    to_dlpack = vars(torch.utils.dlpack)["to_dlpack"]
+def _skipping_paged(flatten: Function) -> Function:
+    return lambda self: None if holds_paged(self) else flatten(self)
 
-    @functools.wraps(to_dlpack)
+
+def _exporting_resident(to_dlpack: Function) -> Function:
     def export(data: Any, *args: Any, **kwargs: Any) -> Any:
         return to_dlpack(data._in_residence("DLPack") if is_paged(data) else data, *args, **kwargs)
 
-    for module in (torch, torch.utils.dlpack):
-        vars(module)["to_dlpack"] = export
-    ddp: Any = torch.nn.parallel.DistributedDataParallel
-    start_ddp = ddp.__init__
+    return export
 
-    @functools.wraps(start_ddp)
-    def start_unless_paged(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        if any(map(is_paged, module.parameters())):
+
+def _refusing_ddp(init: Function) -> Function:
+    def checked(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if holds_paged(module):
             raise ConfigError(NO_DDP)
-        start_ddp(self, module, *args, **kwargs)
+        init(self, module, *args, **kwargs)
 
-    ddp.__init__ = start_unless_paged
-    for name in ("map_", "map2_"):
-        setattr(Tensor, name, _mapping_copies(getattr(Tensor, name)))
+    return checked
 
 
-def _mapping_copies(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _mapping_copies(method: Function) -> Function:
     def plain(value: Any) -> Any:
         if is_paged(value):
             return ordinary_copy(value, value.device).requires_grad_(value.requires_grad)
         return value
 
-    @functools.wraps(method)
     def apply(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = method(plain(self), *map(plain, args), **{k: plain(v) for k, v in kwargs.items()})
         if is_paged(self):
@@ -75,8 +69,7 @@ def _mapping_copies(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return apply
 
 
-def _refusing_paged(save: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(save)
+def _refusing_script(save: Function) -> Function:
     def checked(script: Any, *args: Any, **kwargs: Any) -> Any:
         for tensor in filter(is_paged, _tensors_of(script)):
             raise SwapError(
@@ -109,3 +102,30 @@ def refuse_partitioned(model: torch.nn.Module) -> None:
                 "any HfDeepSpeedConfig, and use swapstore's zero.Init and hf.TrainingArguments in "
                 "place of DeepSpeed's and transformers'."
             )
+
+
+_SCRIPTS = ("ScriptModule", "RecursiveScriptModule", "ScriptFunction")
+_SAVES = [f"jit.{cls}.{method}" for cls in _SCRIPTS for method in ("save", "save_to_buffer")]
+PATCHES = (
+    Patch(
+        "saving TorchScript",
+        "Wrappers that refuse paged tensors",
+        "It would write zeros.",
+        wraps=dict.fromkeys(_SAVES, _refusing_script),
+        refuses=dict.fromkeys(
+            ["jit.save", *_SAVES], lambda m, *a, **k: holds_paged(*_tensors_of(m))
+        ),
+    ),
+    Patch(
+        "`to_dlpack`, `map_`, `map2_`, recurrent layers and `DistributedDataParallel`",
+        "Wrappers that copy, skip or refuse paged tensors",
+        "The last would keep all gradients in RAM, and the others would follow a null pointer.",
+        wraps={
+            "to_dlpack|utils.dlpack.to_dlpack": _exporting_resident,
+            "Tensor.map_|Tensor.map2_": _mapping_copies,
+            "nn.RNNBase.flatten_parameters": _skipping_paged,
+            "nn.parallel.DistributedDataParallel.__init__": _refusing_ddp,
+        },
+        optional=True,  # each name is the feature itself
+    ),
+)

@@ -8,10 +8,10 @@ chunks are given back only when the process outgrows its real peak by more than 
 """
 
 import ctypes
-import functools
 import mmap
 import os
 
+from swapstore.patching import Patch
 from swapstore.sizes import GIB, MIB
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
@@ -28,9 +28,7 @@ _unchecked = 0
 _needed = 0  # the most that the process has held with no free chunks in it
 
 
-@functools.cache
-def tune() -> None:
-    """Applies to the whole process, so settings that the user has made are left alone."""
+def _tune() -> None:
     if not _is_glibc:
         return
     _libc.mallopt(_M_MXFAST, 0)
@@ -78,3 +76,13 @@ def _resident_size() -> int:
             return int(statm.read(128).split()[1]) * mmap.PAGESIZE
     except OSError:
         return 0
+
+
+MALLOC = Patch(
+    "glibc's heap",
+    "`mallopt`: no fast bins, a 32 MiB mmap threshold and a 1 GiB trim threshold, unless the "
+    "environment sets thresholds; and `malloc_trim` as the process grows",
+    "Freed gradients would fragment the heap by hundreds of MiB.",
+    "From the first `offload`, `building` or `offload_activations`",
+    action=_tune,
+)

@@ -1,15 +1,9 @@
 """Wrappers on the parts of torch that trace a model, or wrap its weights in a class of their own.
 
-These modules are slow to import, so each is wrapped only once something else has imported it. A
-name that another version of torch lacks is skipped, which leaves torch's own error.
+Without one of them, torch raises an error of its own, which says less.
 """
 
-import functools
-import sys
-from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,45 +12,10 @@ from torch import Tensor
 from swapstore import internals
 from swapstore.errors import SwapError
 from swapstore.paging.tensor import is_paged, is_resident
-
-Function = Callable[..., Any]
+from swapstore.patching import Function, Patch
 
 # The names of the paged tensors that the compiler has met in the frame that it is tracing.
 _met: ContextVar[list[str]] = ContextVar("met")
-
-
-@functools.cache
-def hook_tracers() -> None:
-    sys.meta_path.insert(0, _WrappingFinder())
-    for name in _WRAPPERS.keys() & sys.modules.keys():
-        _wrap(sys.modules[name])
-
-
-class _WrappingFinder:
-    """An import hook that calls `_wrap` on the modules of `_WRAPPERS`, once they have run."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _WRAPPERS or not (spec := PathFinder.find_spec(name, path)):
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_wrap(module: ModuleType) -> None:
-            execute(module)
-            _wrap(module)
-
-        loader.exec_module = execute_and_wrap
-        return spec
-
-
-def _wrap(module: ModuleType) -> None:
-    for path, wrapper in _WRAPPERS.get(module.__name__, {}).items():
-        cls, _, name = path.rpartition(".")
-        owner = getattr(module, cls, None) if cls else module
-        if function := getattr(owner, name, None):
-            setattr(owner, name, functools.wraps(function)(wrapper(function)))
 
 
 def _noting_paged(make_opaque: Function) -> Function:
@@ -69,7 +28,7 @@ def _noting_paged(make_opaque: Function) -> Function:
 
 
 def _explaining_graph_breaks(trace: Function) -> Function:
-    """The compiler raises a graph break only where it may not fall back to eager mode."""
+    """Names the paged tensor behind a graph break, where eager mode is no way out."""
 
     def explain(*args: Any, **kwargs: Any) -> Any:
         names: list[str] = []
@@ -108,7 +67,7 @@ def _refusing_paged_weights(export: Function) -> Function:
 
 
 def _on_a_placeholder(new: Function) -> Function:
-    """torch cannot give a paged tensor another class. It computes with the original anyway."""
+    """Wraps NaNs in place of a paged weight. torch computes with the original anyway."""
 
     def make(cls: type, orig_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
         if is_paged(weight := orig_weight):
@@ -119,14 +78,31 @@ def _on_a_placeholder(new: Function) -> Function:
     return make
 
 
-_WRAPPERS: dict[str, dict[str, Callable[[Function], Function]]] = {
-    "torch._dynamo.convert_frame": {
-        "CatchErrorsWrapper.__call__": _explaining_graph_breaks,
-        "_fullgraph_capture_frame": _explaining_graph_breaks,
-    },
-    "torch._dynamo.variables.builder": {"VariableBuilder.wrap_user_defined": _noting_paged},
-    "torch.nn.utils._expanded_weights.expanded_weights_impl": {
-        "ExpandedWeight.__new__": _on_a_placeholder
-    },
-    "torch.onnx": {"export": _refusing_paged_weights},
-}
+PATCHES = (
+    Patch(
+        "whole-graph compilation",
+        "Wrappers on the compiler's entry points and on its builder of variables",
+        "A graph break that is an error then names the paged tensor.",
+        module="torch._dynamo",
+        wraps={
+            "convert_frame.CatchErrorsWrapper.__call__": _explaining_graph_breaks,
+            "convert_frame._fullgraph_capture_frame": _explaining_graph_breaks,
+            "variables.builder.VariableBuilder.wrap_user_defined": _noting_paged,
+        },
+        optional=True,
+    ),
+    Patch(
+        "ONNX export",
+        "A wrapper that refuses paged weights",
+        "It reads weights by their addresses.",
+        module="torch.onnx",
+        wraps={"export": _refusing_paged_weights},
+    ),
+    Patch(
+        "per-sample gradients",
+        "A wrapper on the constructor of `ExpandedWeight`",
+        "torch cannot give a paged tensor another class.",
+        module="torch.nn.utils._expanded_weights",
+        wraps={"expanded_weights_impl.ExpandedWeight.__new__": _on_a_placeholder},
+    ),
+)

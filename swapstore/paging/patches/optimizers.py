@@ -1,32 +1,38 @@
-"""Pages the state of torch's optimizers that was not made from a paged tensor during a step.
+"""The two ways in which paging reaches into any of torch's optimizers.
 
-That is state which was loaded, made in a constructor, or made before the model was paged. No
-operation on a paged tensor produces it, so dispatch cannot, and it is collected before each step.
+- State that `step` or `load_state_dict` makes from a paged tensor is paged by dispatch, which asks
+  `internals.making_training_state`.
+- Global hooks run around each step. They page all other state, such as a constructor's, defer
+  signal handlers, and note a step that was cut short.
 """
 
-import functools
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from swapstore import internals
 from swapstore.paging.layouts import span_bytes
+from swapstore.paging.patches.guards import holds_paged
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.paging.shards import local_of
-from swapstore.paging.tensor import PagedTensor, can_be_paged, is_paged, page_copy
+from swapstore.paging.tensor import PagedTensor, TiledTensor, can_be_paged, is_paged, page_copy
+from swapstore.patching import Patch
 from swapstore.store import signals
 
+_module: Any = sys.modules["torch.optim.optimizer"]  # which its package hides
 
-@functools.cache
-def hook_optimizers() -> None:
-    register_optimizer_step_pre_hook(_begin_step)  # type: ignore[no-untyped-call,unused-ignore]
-    register_optimizer_step_post_hook(_end_step)  # type: ignore[no-untyped-call,unused-ignore]
+
+def _register_hooks() -> None:
+    _module.register_optimizer_step_pre_hook(_begin_step)
+    _module.register_optimizer_step_post_hook(_end_step)
+
+
+def _page_new_state() -> None:
+    internals.makes_training_state(_module.Optimizer.profile_hook_step(lambda: None))
+    internals.makes_training_state(_module.Optimizer._process_value_according_to_param_policy)
+    _module._foreach_supported_types.extend((PagedTensor, TiledTensor))
 
 
 @internals.never_compiled
@@ -42,6 +48,8 @@ def _begin_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, A
         return
     signals.Postponed(sys._getframe(1)).begin()  # torch's wrapper, which calls both hooks
     if not getattr(optimizer, "_pages_own_state", False):
+        if _NEW_STATE.missing and holds_paged(optimizer):
+            _NEW_STATE.require()
         _page_state(optimizer)
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         unfinished_steps.add(optimizer, unless_unchanged=has_closure)
@@ -75,3 +83,29 @@ def _page_in_place(value: Tensor, parameter: PagedTensor) -> None:
         internals.become(value, paged, type(paged))
     assert is_paged(value)
     value._storage = storage
+
+
+_NEW_STATE = Patch(
+    "torch's own optimizers",
+    "Paged tensors join the types that take the `foreach` path by default",
+    "On a GPU they would else round differently from ordinary tensors.",
+    module=_module.__name__,
+    action=_page_new_state,
+    needs=[
+        "Optimizer.profile_hook_step",
+        "Optimizer._process_value_according_to_param_policy",
+        "_foreach_supported_types",
+    ],
+)
+PATCHES = (
+    _NEW_STATE,
+    Patch(
+        "optimizer steps",
+        "Global hooks before and after `step`",
+        "They page state that is still in RAM, defer signals, and note a step that was cut short.",
+        module=_module.__name__,
+        action=_register_hooks,
+        needs=["register_optimizer_step_pre_hook", "register_optimizer_step_post_hook"],
+        refuses={"Optimizer.add_param_group|Optimizer.zero_grad": holds_paged},
+    ),
+)
