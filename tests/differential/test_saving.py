@@ -118,7 +118,7 @@ def test_save_pretrained_writes_identical_files(open_store, tmp_path, kind):
         train(model, swapstore.AdamW(model.parameters()))
         for shard in ("50GB", "300KB"):
             folder = tmp_path / type(model.lm_head.weight).__name__ / shard
-            model.save_pretrained(folder, max_request_size=shard)
+            model.save_pretrained(folder, max_shard_size=shard)
             yield files_in(folder)
         assert_same_weights(model, type(model).from_pretrained(folder))
 

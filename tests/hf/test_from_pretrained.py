@@ -38,7 +38,7 @@ MODELS = {
 TOKENS = torch.arange(3, 19).view(2, 8)
 
 
-def save(folder, kind="llama", max_request_size="1GB", dtype=torch.float32, **settings):
+def save(folder, kind="llama", max_shard_size="1GB", dtype=torch.float32, **settings):
     name, defaults = MODELS[kind]
     cls = getattr(transformers, name)
     torch.manual_seed(0)
@@ -46,7 +46,7 @@ def save(folder, kind="llama", max_request_size="1GB", dtype=torch.float32, **se
     with torch.no_grad():  # so that a tensor that is initialised again, not loaded, shows
         for tensor in model.state_dict().values():
             tensor.add_(torch.rand(tensor.shape) / 64 if tensor.is_floating_point() else 7)
-    model.save_pretrained(folder, max_request_size=max_request_size)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
     return cls
 
 
@@ -88,11 +88,11 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize("max_request_size", ["1GB", "200KB"])
+@pytest.mark.parametrize("max_shard_size", ["1GB", "200KB"])
 @pytest.mark.parametrize("kind", MODELS)
-def test_equals_transformers(folder, open_store, kind, max_request_size):
-    cls = save(folder, kind, max_request_size)
-    assert (folder / "model.safetensors.index.json").exists() == (max_request_size == "200KB")
+def test_equals_transformers(folder, open_store, kind, max_shard_size):
+    cls = save(folder, kind, max_shard_size)
+    assert (folder / "model.safetensors.index.json").exists() == (max_shard_size == "200KB")
     paged, plain = load_both(folder, open_store(), cls)
     inputs = {
         "t5": {"input_ids": TOKENS, "decoder_input_ids": TOKENS},
