@@ -6,7 +6,12 @@ from typing import NamedTuple
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.cli.outline import Outline
 from swapstore.sizes import KIB, MIB, round_up
-from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, choose_geometry, prefetch_window
+from swapstore.store.budget import (
+    DEFAULT_QUEUE_DEPTH,
+    choose_geometry,
+    prefetch_window,
+    with_staging,
+)
 
 # Bytes a parameter: a weight or a gradient, and both moments with any master.
 _WIDTHS = {"fp32": (4, 8), "bf16": (2, 10), "fp16": (2, 12)}
@@ -69,13 +74,13 @@ def traffic(job: Job, budget: int) -> Traffic:
 
 def smallest_budget(job: Job) -> int:
     whole = 2 * job.model.largest_untiled * _WIDTHS[job.precision][0] // job.ranks
-    return max(_LEAST_BUDGET, round_up(whole * 10 // 9, MIB))
+    return max(_LEAST_BUDGET, round_up(with_staging(whole), MIB))
 
 
 def recommended_budget(job: Job, available: int) -> int:
     """All of a rank's state if half of the spare RAM holds that; and never so little that the
     largest weight leaves no room to fetch ahead."""
-    everything = state_bytes(job) // job.ranks * 10 // 9 + _LEAST_BUDGET
+    everything = with_staging(state_bytes(job) // job.ranks) + _LEAST_BUDGET
     spare = available // job.ranks - outside_pool(job)
     ahead = 8 * job.model.largest * _WIDTHS[job.precision][0] // job.ranks
     return round_up(max(smallest_budget(job), min(everything, max(ahead, spare // 2))), MIB)

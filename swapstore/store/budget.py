@@ -13,6 +13,7 @@ _DEFAULT_REQUEST = 4 * MIB
 _MAX_REQUEST = 256 * MIB
 _PAGE = 64 * KIB
 _STAGING_SLOTS = 12
+_STAGING_SHARE = 10  # staging buffers take up to one part in this many of a pool with drives
 _MAX_WINDOW_PER_DRIVE = 256 * MIB
 
 
@@ -30,6 +31,11 @@ def choose_budget(host_memory: int | str | None, has_drives: bool) -> int:
 
 def default_budget(available: int, has_drives: bool) -> int:
     return max(MIB, int(available * (0.25 if has_drives else 0.9)) // MIB * MIB)
+
+
+def with_staging(nbytes: int) -> int:
+    """The budget that leaves `nbytes` for tensors once staging has taken its share."""
+    return nbytes * _STAGING_SHARE // (_STAGING_SHARE - 1)
 
 
 def warn_if_too_large(budget: int, available: int, ranks: int = 1) -> None:
@@ -52,9 +58,8 @@ def choose_geometry(
     wanted = _DEFAULT_REQUEST if request_size is None else parse_size(request_size, "request_size")
     request = min(wanted, _MAX_REQUEST, budget // (128 if request_size is None else 32))
     request = max(2 * alignment, 1 << max(0, request.bit_length() - 1))
-    slots = min(
-        _STAGING_SLOTS * max(1, _DEFAULT_REQUEST // request) * drives, budget // 10 // request
-    )
+    slots = _STAGING_SLOTS * max(1, _DEFAULT_REQUEST // request) * drives
+    slots = min(slots, budget // _STAGING_SHARE // request)
     slots = max(MAX_OPERANDS, slots) if drives else 0
     if (slots + 1) * request > budget:
         raise ConfigError(

@@ -13,6 +13,7 @@ from swapstore.aio import Pipeline
 from swapstore.errors import BudgetError, CorruptionError
 from swapstore.sizes import MIB, format_size
 from swapstore.store.blocks import Segment
+from swapstore.store.budget import with_staging
 from swapstore.store.drives import DiskFullError
 from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
@@ -228,7 +229,7 @@ class Demand:
         if not self._residency.evictor.has_drives:
             enough, remedy = needed + taken, ", or give the store an nvme_path"
         else:
-            enough, remedy = (needed + taken) * 10 // 9 + 1, ""
+            enough, remedy = with_staging(needed + taken) + 1, ""
         return BudgetError(
             f"The pool has no room for {names}: {format_size(needed)} is needed at once, and "
             f"host_memory={format_size(self._budget)} leaves {format_size(pool.size - taken)}. "

@@ -17,6 +17,7 @@ from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import PagedTensor, alias_like, covers_storage, is_paged
 from swapstore.sizes import MIB, TENSOR_ALIGNMENT, format_size
 from swapstore.store import Access
+from swapstore.store.budget import with_staging
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -252,7 +253,7 @@ def _too_large(call: Call, paged: Sequence[PagedTensor], needed: int) -> BudgetE
     largest = max(paged, key=span_bytes)
     blocks = largest._storage.blocks
     share = max(1, round(blocks.budget / blocks.capacity))  # a client gets part of a pool
-    enough = needed * share * 10 // 9 // MIB + 2
+    enough = with_staging(needed * share) // MIB + 2
     return BudgetError(
         f"{call.operator} needs {format_size(needed)} at once, most of it for "
         f"{largest._storage.name} {tuple(largest.shape)}, and cannot work in tiles. "

@@ -18,11 +18,12 @@ from swapstore.paging.ops.operands import Args, Kwargs
 from swapstore.paging.ops.tiled.rows import has_rows, look_up, read_rows, row_tiles, write_rows
 from swapstore.paging.tensor import PagedTensor, alias_like, is_paged
 from swapstore.sizes import MIB
+from swapstore.store.budget import with_staging
 
 
 def _zero_gradient(weight: PagedTensor) -> PagedTensor:
     if torch.is_grad_enabled():
-        enough = 2 * weight._storage.nbytes * 10 // 9 // MIB + 2  # the weight and its gradient
+        enough = with_staging(2 * weight._storage.nbytes) // MIB + 2  # the weight and its gradient
         raise BudgetError(
             f"{weight._storage.name} is larger than the pool, and its tiled gradient cannot "
             "be differentiated again (create_graph=True). "
