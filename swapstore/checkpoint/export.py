@@ -1,8 +1,9 @@
-"""`export_weights`: weights alone, in one dtype, for use without swapstore."""
+"""Writes a model's weights alone, for use without swapstore. Every export runs in `exporting`."""
 
+import contextlib
 import errno
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swapstore import paths
-from swapstore.checkpoint import folder, names, optimizers
+from swapstore.checkpoint import folder, names, optimizers, pickles
 from swapstore.checkpoint.manifest import name_of_dtype
 from swapstore.checkpoint.spans import require_plain_values
 from swapstore.checkpoint.workers import needing_memory
@@ -48,24 +49,66 @@ def export_weights(
     if folder.is_checkpoint(target) or target.is_file():
         what = "a file" if target.is_file() else "a checkpoint"
         raise ConfigError(f"Will not export to {str(target)!r}, which is {what}.")
+    with exporting(target, model, _converted(exportable(model), dtype, optimizer)) as weights:
+        if weights is not None:
+            _write_folder(target, model, weights, dtype)
 
-    exported: dict[object, Tensor] = {}
+
+def export_file(path: Path, model: nn.Module, with_frozen: bool) -> None:
+    """Writes the weights as they are to one file: safetensors by its suffix, else `torch.save`."""
+    state = names.state_of(names.unwrapped(model), with_frozen)
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    with exporting(path, model, tensors) as weights:
+        if weights is None:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".safetensors":
+            packed = {name: _convert(tensor, None, {}) for name, tensor in weights.items()}
+            tensorfile.write_file(packed, path, {"format": "pt"})
+        else:
+            pickles.write_file(weights, path)
+
+
+@contextlib.contextmanager
+def exporting(
+    target: folder.Location, model: nn.Module, tensors: Mapping[str, Tensor]
+) -> Iterator[dict[str, Tensor] | None]:
+    """Yields the model's `tensors`, whole, to the rank that writes `target`, and None to the rest.
+
+    All ranks enter it. A failure to write is a `StorageError` on every one of them.
+    """
+    ranks, weights = Ranks.of(model), gathered(tensors)
+    with ranks.fail_together(), needing_memory("export the weights"):
+        try:
+            yield weights if ranks.rank == 0 else None
+        except (OSError, SafetensorError) as error:  # the library writes a model that is not paged
+            message = f"Cannot export to {str(target)!r}: {error}.{_advice_for(error)}"
+            raise StorageError(message) from error
+
+
+def _advice_for(error: OSError | SafetensorError) -> str:
+    if isinstance(error, OSError):
+        return paths.advice_for(error)
+    return f" {paths.file_size_advice()}." * (f"(os error {errno.EFBIG})" in str(error))
+
+
+def _converted(
+    tensors: Mapping[str, Tensor], dtype: torch.dtype | None, optimizer: Optimizer | None
+) -> dict[str, Tensor]:
+    """The tensors in `dtype`, from their masters if they have any. Ties and shards are kept."""
+    results: dict[object, Tensor] = {}
     weights = {}
     with torch.no_grad(), needing_memory("export the weights"):
-        for name, tensor in exportable(model).items():
+        for name, tensor in tensors.items():
             require_plain_values(tensor, name)
-            identity = identity_of(tensor)
-            if identity not in exported:
+            if (identity := identity_of(tensor)) not in results:
                 kept = tensor.dtype in (dtype, tensorfile.PAIRED)  # torch cannot convert float4
                 converts = dtype and tensor.is_floating_point() and not kept
                 masters = _masters(optimizer, tensor) if converts else {}
                 local = _convert(local_of(tensor), dtype if converts else None, masters)
-                exported[identity] = sharded_like(local, tensor)
-            weights[name] = exported[identity]
-    ranks, weights = Ranks.of(model), gathered(weights)
-    with ranks.fail_together(), needing_memory("export the weights"):
-        if ranks.rank == 0:
-            _write(target, model, weights, dtype)
+                results[identity] = sharded_like(local, tensor)
+            weights[name] = results[identity]
+    return weights
 
 
 def _write_safetensors(weights: Mapping[str, Tensor], path: Path) -> None:
@@ -80,26 +123,19 @@ def _write_safetensors(weights: Mapping[str, Tensor], path: Path) -> None:
     tensorfile.write_file(tensors, path, aliases | {"format": "pt"})
 
 
-def _write(
+def _write_folder(
     target: Path, model: nn.Module, weights: dict[str, Tensor], dtype: torch.dtype | None
 ) -> None:
     save_pretrained: Any = getattr(model, "save_pretrained", None)
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-        if save_pretrained is None:
-            _write_safetensors(weights, target / "model.safetensors")
-            return
-        save_pretrained(target, state_dict=weights)
-        if dtype and (config := target / "config.json").exists():
-            settings = _with_dtype(json.loads(config.read_bytes()), name_of_dtype(dtype))
-            with paths.replacing(config) as file:
-                file.write(json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n")
-    except OSError as error:
-        message = f"Cannot export to {str(target)!r}: {error}.{paths.advice_for(error)}"
-        raise StorageError(message) from error
-    except SafetensorError as error:  # the library writes a model that is not paged
-        advice = f" {paths.file_size_advice()}." * (f"(os error {errno.EFBIG})" in str(error))
-        raise StorageError(f"Cannot export to {str(target)!r}: {error}.{advice}") from error
+    target.mkdir(parents=True, exist_ok=True)
+    if save_pretrained is None:
+        _write_safetensors(weights, target / "model.safetensors")
+        return
+    save_pretrained(target, state_dict=weights)
+    if dtype and (config := target / "config.json").exists():
+        settings = _with_dtype(json.loads(config.read_bytes()), name_of_dtype(dtype))
+        with paths.replacing(config) as file:
+            file.write(json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n")
 
 
 def _masters(optimizer: Optimizer | None, tensor: Tensor) -> Mapping[str, Any]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from swapstore.checkpoint import folder, names
+from swapstore.checkpoint import export, folder, names
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
 from swapstore.distributed import launching, lockstep
@@ -282,7 +282,7 @@ class Engine(Getters, nn.Module):
     ) -> bool:
         """Streams the weights, in the precision that they train in, to one file."""
         path = folder.resolve(save_dir) / save_filename
-        saving.write_weights(path, self.module, with_frozen=not exclude_frozen_parameters)
+        export.export_file(path, self.module, with_frozen=not exclude_frozen_parameters)
         return True
 
     save_fp16_model = save_16bit_model

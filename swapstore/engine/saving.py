@@ -3,15 +3,10 @@
 import os
 from pathlib import Path
 
-from torch import Tensor, nn
-
-from swapstore.checkpoint import folder, names, pickles
+from swapstore.checkpoint import folder
 from swapstore.distributed import launching
-from swapstore.distributed.gathering import gathered
-from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError
 from swapstore.log import logger
-from swapstore.paging.files import tensorfile
 from swapstore.paths import advice_for, replacing
 
 _LATEST = "latest"
@@ -73,24 +68,3 @@ def refuse_deepspeeds(path: Path) -> None:
             f"{str(path)!r} is DeepSpeed's own checkpoint, which swapstore does not read. Convert "
             "its weights with the zero_to_fp32.py beside it, and load those into the model."
         )
-
-
-def write_weights(path: Path, model: nn.Module, with_frozen: bool) -> None:
-    """In safetensors' format if the name says so, and else in `torch.save`'s."""
-    state = names.state_of(names.unwrapped(model), with_frozen)
-    weights = gathered({name: value for name, value in state.items() if isinstance(value, Tensor)})
-    with (ranks := Ranks.of(model)).fail_together():
-        if ranks.rank == 0:
-            _write(path, weights)
-
-
-def _write(path: Path, weights: dict[str, Tensor]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix == ".safetensors":
-            packed = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
-            tensorfile.write_file(packed, path, {"format": "pt"})
-        else:
-            pickles.write_file(weights, path)
-    except OSError as error:
-        raise StorageError(f"Cannot write {str(path)!r}: {error}.{advice_for(error)}") from error

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swapstore.checkpoint import folder
-from swapstore.checkpoint.export import exportable
+from swapstore.checkpoint.export import exportable, exporting
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
 from swapstore.distributed import launching
-from swapstore.distributed.gathering import gathered
 from swapstore.distributed.ranks import Ranks
 from swapstore.engine import checkpointing, extras, optimizers, placing, saving
 from swapstore.engine.config import Config
@@ -163,13 +162,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        ranks = Ranks.of(self.model)
-        try:
-            self._whole_weights = gathered(exportable(self.model)) if ranks.size > 1 else None
-            with ranks.fail_together():
-                super().save_model(output_dir, _internal_call)
-        finally:
-            self._whole_weights = None
+        with contextlib.ExitStack() as stack:
+            if Ranks.of(self.model).size > 1:
+                target = self.args.output_dir if output_dir is None else output_dir
+                export = exporting(target, self.model, exportable(self.model))
+                self._whole_weights = stack.enter_context(export)
+                stack.callback(setattr, self, "_whole_weights", None)
+            super().save_model(output_dir, _internal_call)
         only_weights = self.args.save_only_model and self.args.load_best_model_at_end
         if self._settings and _internal_call and only_weights and output_dir:
             save(Path(output_dir, _FOLDER), self.model, None, None, with_frozen=self._saves_frozen)
