@@ -27,7 +27,7 @@ NOT_NEEDED = {
         contiguous_gradients cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks
         ignore_unused_parameters leaf_module legacy_stage1 load_from_fp32_weights
         log_trace_cache_warnings memory_efficient_linear mics_hierarchical_params_gather
-        mics_request_size overlap_comm override_module_apply parameter_alignment
+        mics_shard_size overlap_comm override_module_apply parameter_alignment
         pipeline_loading_checkpoint reduce_bucket_size reduce_scatter reflow
         retain_gpu_grad_partition_until_step round_robin_gradients
         save_muon_momentum_buffer_in_memory sub_group_size use_multi_rank_bucket_allreduce

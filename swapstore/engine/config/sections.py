@@ -53,6 +53,14 @@ Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_as_dtype)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Unpickles it. Keys that were added after it was pickled get their defaults."""
+        defaults = self.model_construct().__getstate__()
+        for part in ("__dict__", "__pydantic_private__"):
+            if defaults[part]:
+                state[part] = defaults[part] | (state[part] or {})
+        super().__setstate__(state)
+
 
 class Offload(Section):
     device: Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(_lowered)] = "none"
