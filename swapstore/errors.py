@@ -28,7 +28,7 @@ _KINDS = (CorruptionError, StorageError, BudgetError, ConfigError, SwapError)
 
 
 def kind_of(error: BaseException) -> str:
-    """A name for sending to another process."""
+    """The name of the error's type, for sending to another process."""
     return next((kind for kind in _KINDS if isinstance(error, kind)), SwapError).__name__
 
 
@@ -37,6 +37,6 @@ def of_kind(name: str, message: str) -> SwapError:
 
 
 def first_few(names: Sequence[str], conjunction: str = "and") -> str:
-    """For a message, such as "a, b, c and 4 more"."""
+    """Lists names for a message, as in "a, b, c and 4 more"."""
     more = f" {conjunction} {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more

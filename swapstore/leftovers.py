@@ -32,7 +32,7 @@ def has_owner(path: Path) -> bool:
 
 
 def is_abandoned(path: Path) -> bool:
-    """False for any name that `beside` did not make."""
+    """Whether its writer has gone. False for any name that `beside` did not make."""
     if not (owner := _OWNED.fullmatch(path.name)):
         return False
     if owner[1] == _node() and not _is_running(int(owner[2])):
@@ -42,7 +42,7 @@ def is_abandoned(path: Path) -> bool:
 
 
 def _node() -> str:
-    """Equal for processes that see the same process ids: one boot, and one container."""
+    """An id that processes share if they see the same process ids: one boot, one container."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return xxhash.xxh3_64_hexdigest((boot + os.readlink("/proc/self/ns/pid")).encode())

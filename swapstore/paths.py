@@ -18,7 +18,7 @@ _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 def absolute(path: object, kind: str) -> Path:
-    """`kind` is what it should be the path of, such as "folder"."""
+    """Checks a user's path, and makes it absolute. `kind` is what it names, such as "folder"."""
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise ConfigError(f"{path!r:.80} is not the path of a {kind}.")
@@ -45,7 +45,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def sync(fd: int) -> None:
-    """Does nothing on a file system that cannot sync."""
+    """`fsync`, unless the file system cannot."""
     try:
         os.fsync(fd)
     except OSError as error:
@@ -84,7 +84,7 @@ def advice_for(error: OSError) -> str:
 
 @contextlib.contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
-    """Yields False on a file system without locks."""
+    """Locks the folder. Yields False on a file system without locks."""
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
@@ -103,7 +103,7 @@ def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def borrowed_folders(paths: Sequence[Path]) -> Iterator[None]:
+def temporary_folders(paths: Sequence[Path]) -> Iterator[None]:
     """Removes again the folders that opening a store creates."""
     whole = [Path(os.path.abspath(os.path.expanduser(path))) for path in paths]
     missing = {p for path in whole for p in (path, *path.parents) if not os.path.lexists(p)}

@@ -66,7 +66,7 @@ class Draft:
 
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Draft]:
-    """Whatever happens inside, the folder is left with one whole checkpoint, or as it was.
+    """Yields a draft for `path`, which is left with one whole checkpoint or as it was.
 
     Locks only let the savers of one node take turns, instead of cancelling each other.
     """

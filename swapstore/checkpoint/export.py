@@ -112,7 +112,7 @@ def _converted(
 
 
 def _write_safetensors(weights: Mapping[str, Tensor], path: Path) -> None:
-    """A tied tensor is written under its first name alone, as safetensors' `load_model` demands."""
+    """Writes each tied tensor under its first name alone, as safetensors' `load_model` demands."""
     first_names: dict[object, str] = {}
     tensors, aliases = {}, {}
     for name, tensor in weights.items():
@@ -145,7 +145,7 @@ def _masters(optimizer: Optimizer | None, tensor: Tensor) -> Mapping[str, Any]:
 
 
 def _convert(tensor: Tensor, dtype: torch.dtype | None, state: Mapping[str, Any]) -> Tensor:
-    """Contiguous, and in the store if the tensor is."""
+    """The tensor in `dtype`: contiguous, and in the store if the original is."""
     tensor = tensor.detach()
     if dtype is None and tensor.is_contiguous():
         return tensor
@@ -159,7 +159,7 @@ def _convert(tensor: Tensor, dtype: torch.dtype | None, state: Mapping[str, Any]
 
 
 def _with_dtype(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    """Composite models repeat the dtype in the config of each part."""
+    """Sets a config's dtype, which a composite model repeats in the config of each part."""
     for key, value in settings.items():
         if key == "dtype":
             settings[key] = name

@@ -49,7 +49,7 @@ def load(
     with_randomness: bool = True,
     check_extra: Callable[[Any], None] = lambda extra: None,
 ) -> Any:
-    """`check_extra` may raise `Mismatch`, and then nothing has changed."""
+    """Loads, and returns `extra`. If `check_extra` raises `Mismatch`, nothing has changed."""
     ranks = Ranks.of(model)
     with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
         with ranks.fail_together():
@@ -67,7 +67,7 @@ def load(
             raise ConfigError(f"The ranks see different checkpoints at {str(reader.path)!r}.")
         unclaimed = set(reader.all_chunks()).difference(*(chunks for _, chunks in answers))
         checked = sorted({*fresh, *again, *sorted(unclaimed)[ranks.rank :: ranks.size]})
-        # The threads have to end before a failure spoils their targets.
+        # The threads have to end before a failure marks their targets as lost.
         overwriting = stack.enter_context(contextlib.ExitStack())
         workers = stack.enter_context(reader.working("Loading", checked + again))
         with ranks.fail_together():
@@ -100,7 +100,7 @@ def _refusing(path: pathlib.Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _installing(path: pathlib.Path) -> Iterator[None]:
-    """What only the user's own code can judge, such as extra state, is refused this late."""
+    """Explains a refusal by the user's own code, which alone can judge extra state and the like."""
     try:
         with needing_memory("load a checkpoint"):
             yield
@@ -144,7 +144,7 @@ class _Plan:
             decode(tree, (name,), lambda key, _: self.targets.ordinary(key), filled=False)
 
     def decode(self) -> dict[str, Any]:
-        """The values, once all that `install` could trip over has been checked."""
+        """The values, checked for all that could make `install` fail."""
         trees = self._trees.items()
         values = {
             name: decode(tree, (name,), self.targets.get, filled=True) for name, tree in trees

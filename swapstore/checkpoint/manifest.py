@@ -148,7 +148,7 @@ class _Opening(msgspec.Struct):
 
 
 def frame_limit(chunk_bytes: int) -> int:
-    """zstd makes incompressible bytes slightly longer."""
+    """The longest compressed chunk. zstd makes incompressible bytes slightly longer."""
     return chunk_bytes + chunk_bytes // 64
 
 
@@ -180,7 +180,7 @@ def serialize(manifest: Manifest) -> bytes:
 
 
 def looks_like_ours(text: bytes) -> bool:
-    """True for a damaged manifest too, unless the damage is to its first bytes."""
+    """Whether it starts as our manifests do, even if the rest is damaged."""
     return b"".join(text[:256].split()).startswith(_OPENING)
 
 
@@ -203,7 +203,7 @@ def parse(text: bytes, where: str) -> Manifest:
 
 
 def summarize(text: bytes, where: str) -> Summary:
-    """Skips the rest of the manifest, unless it claims a newer format."""
+    """Reads only a manifest's id and files, unless it claims a newer format."""
     with _reading(text, where):
         if _version_of(text) > VERSION:
             parse(text, where)
@@ -225,7 +225,7 @@ def _reading(text: bytes, where: str) -> Iterator[None]:
 
 
 def _require_memory(text: bytes, where: str) -> None:
-    """For the most that Python's objects can take, once as a tree and once as its value."""
+    """Raises unless RAM holds the most that it can parse to, as a tree and again as its value."""
     needed = 16 * len(text) + 200 * text.count(b"[") + 400 * text.count(b"{")
     if needed > 64 * MIB and needed > (available := available_memory()):
         raise BudgetError(
@@ -242,7 +242,7 @@ def _version_of(text: bytes) -> int:
 
 
 def _skim(text: bytes, layout: type[T]) -> T:
-    """Garbles surrogates, since a Python string may hold a lone one and msgspec refuses those."""
+    """Decodes the fields in `layout`. It garbles surrogates, since msgspec refuses lone ones."""
     return msgspec.json.decode(text.replace(b"\\ud", b"\\u0"), type=layout)
 
 

@@ -16,7 +16,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def bare(name: str) -> str:
-    """Without what `torch.compile` and activation checkpointing add to the layers they wrap."""
+    """The name without what `torch.compile` and activation checkpointing add to it."""
     return _WRAPPERS.sub("", name)
 
 

@@ -45,7 +45,7 @@ def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def _fill(file: IO[bytes], record: zipfile.ZipInfo, tensor: Tensor) -> int:
-    """Returns the CRC of the bytes. torch does not check it, but other zip tools do."""
+    """Writes the tensor into its record, and returns the CRC, which zip tools check."""
     assert record.file_size == tensor.nbytes
     _skip(file, record.header_offset, _HEADER)
     spans, crc = Spans([Span(0, tensor.nbytes, "", tensor)]), 0

@@ -25,7 +25,7 @@ def pack(chunk: Bytes, width: int) -> bytes:
 
 
 def unpack(frame: bytes, width: int, chunk: Bytes) -> None:
-    """Raises ValueError, without allocating, for a frame of any size but the chunk's."""
+    """Decompresses into `chunk`. A frame of another size is a ValueError, before allocating."""
     try:
         if zstandard.frame_content_size(frame) != len(chunk) or len(chunk) % width:
             raise ValueError("it does not decompress to the size that the manifest gives")

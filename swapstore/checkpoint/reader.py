@@ -12,11 +12,12 @@ from torch import Tensor
 from swapstore.aio.files import bypass_page_cache
 from swapstore.checkpoint import folder, planes
 from swapstore.checkpoint.manifest import ALIGNMENT, NAME, Manifest, Part, Stored, checksum
-from swapstore.checkpoint.spans import Span, Spans, is_flat, own_rows
+from swapstore.checkpoint.spans import Span, Spans, own_rows
 from swapstore.checkpoint.values import MALFORMED, check_trees
 from swapstore.checkpoint.workers import ChunkWorkers, needing_memory, working
 from swapstore.errors import CorruptionError, StorageError, SwapError, first_few
 from swapstore.paging import memory_of
+from swapstore.paging.layouts import is_flat
 from swapstore.paging.shards import local_of
 from swapstore.sizes import round_up
 
@@ -110,7 +111,7 @@ class Reader:
         return {name: Spans(spans, exclusive) for name, spans in found.items()}
 
     def _fetch(self, chunk: Chunk, buffer: Tensor, length: int) -> None:
-        """Raises ValueError if it is damaged."""
+        """Reads a chunk into `buffer`, and raises ValueError if it is damaged."""
         name, index = chunk
         fd, file, memory = self._files[name], self.manifest.files[name], buffer.numpy()
         stored: Any = memory[:length].data
@@ -132,7 +133,7 @@ class Reader:
 
 
 def _parts_for(stored: Stored, target: Tensor, key: str) -> list[Part]:
-    """Cut down to the rows that this rank has of the target."""
+    """The stored parts, cut down to the rows that this rank has of the target."""
     first, end, _ = own_rows(target, key)
     parts = []
     for part in stored.parts:

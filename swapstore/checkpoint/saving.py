@@ -206,17 +206,13 @@ def _explaining(path: pathlib.Path, needed: int, compress: bool) -> Iterator[Non
         with needing_memory("save a checkpoint"):
             yield
     except OSError as error:
-        raise _explain(error, path, needed, compress) from error
-
-
-def _explain(error: OSError, path: pathlib.Path, needed: int, compress: bool) -> Exception:
-    message = f"Cannot save the checkpoint {str(path)!r}: {error.strerror or error}."
-    if error.errno in _UNUSABLE or error.errno == errno.ENAMETOOLONG:
-        return ConfigError(f"{message} Give a folder that this user, on every node, can write to.")
-    if error.errno in _FULL:
-        free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
-        amount = f"{'up to ' * compress}{format_size(needed)}"
-        message += f" It needs {amount}, with {format_size(free)} free."
-    return StorageError(
-        f"{message}{paths.advice_for(error)} No earlier checkpoint has been harmed."
-    )
+        message = f"Cannot save the checkpoint {str(path)!r}: {error.strerror or error}."
+        if error.errno in _UNUSABLE or error.errno == errno.ENAMETOOLONG:
+            advice = "Give a folder that this user, on every node, can write to."
+            raise ConfigError(f"{message} {advice}") from error
+        if error.errno in _FULL:
+            free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+            amount = f"{'up to ' * compress}{format_size(needed)}"
+            message += f" It needs {amount}, with {format_size(free)} free."
+        message += f"{paths.advice_for(error)} No earlier checkpoint has been harmed."
+        raise StorageError(message) from error

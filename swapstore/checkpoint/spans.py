@@ -13,6 +13,7 @@ from torch import Tensor
 from swapstore import internals
 from swapstore.errors import ConfigError
 from swapstore.paging import is_paged, memory_of, read_bytes, write_bytes
+from swapstore.paging.layouts import is_flat
 from swapstore.paging.shards import Rows, is_sharded, local_of, rows_of
 
 # Operations on paged tensors change their bookkeeping, which plain transfers do not.
@@ -29,7 +30,7 @@ class Span(NamedTuple):
 
 
 class Spans:
-    """Those of one file. Only one thread at a time goes to the `exclusive` memories."""
+    """The spans of one file. Only one thread at a time goes to the `exclusive` memories."""
 
     def __init__(self, spans: Iterable[Span], exclusive: Container[object] = ()) -> None:
         self._exclusive = exclusive
@@ -71,14 +72,10 @@ def require_plain_values(tensor: Tensor, name: str) -> None:
 
 
 def own_rows(tensor: Tensor, name: str) -> Rows:
-    """Those that this rank has."""
+    """The rows of the tensor that this rank has."""
     if is_sharded(tensor):
         return rows_of(tensor, name)
     return Rows(0, len(tensor) if tensor.dim() else 1, is_replica=False)
-
-
-def is_flat(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _transfer(tensor: Tensor, first: int, raw: Tensor, loading: bool, direct: bool) -> None:

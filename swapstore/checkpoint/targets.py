@@ -60,7 +60,7 @@ class Targets:
         return self.get(key)
 
     def state_of(self, parameter: Tensor, key: str, role: str, present: object) -> Tensor:
-        """Kept where the parameter is. The `present` tensor is used again if it can be."""
+        """A target for state, kept where its parameter is. It reuses `present` if it can."""
         stored = self._stored[key]
         if key in self.fresh or key in self.live or not stored.shape:
             return self.ordinary(key)

@@ -27,7 +27,7 @@ _SPARSE_PART = "sparse"
 
 
 def encode(value: Any, path: Path, keep: Callable[[Tensor, Path], str]) -> Tree:
-    """`keep` takes each dense tensor, and returns the key that stands for it."""
+    """The value as a tree. `keep` takes each dense tensor, and returns the key that names it."""
     kind = type(value)
     if len(path) > MAX_DEPTH:
         raise ConfigError(
@@ -71,7 +71,7 @@ def encode(value: Any, path: Path, keep: Callable[[Tensor, Path], str]) -> Tree:
 
 
 def decode(tree: Tree, path: Path, fetch: Callable[[str, Path], Tensor], filled: bool) -> Any:
-    """Until the tensors are `filled`, this only serves to call `fetch` for each of them.
+    """The tree's value. Until the tensors are `filled`, it only calls `fetch` for each.
 
     Raises one of MALFORMED for a tree that `encode` did not make.
     """

@@ -53,7 +53,7 @@ class ChunkWorkers:
             self.stop()  # the process is at a limit, and the work needs what the others have taken
 
     def stop(self) -> None:
-        """Outwaits further interrupts: a thread must not go on with a file that has been closed."""
+        """Ends the threads, despite further interrupts: none may go on with a closed file."""
         interrupt = None
         while True:
             try:
@@ -107,7 +107,7 @@ def _result_of(outcome: _Outcome) -> Any:
 
 @contextlib.contextmanager
 def working(label: str, total: int, chunk_bytes: int, copying: bool) -> Iterator[ChunkWorkers]:
-    """No thread is still at work once this has ended, however it ends.
+    """Yields workers with a progress bar. None is still at work once this ends, however it ends.
 
     With `copying`, each thread makes up to two more copies of its chunk, so there are fewer.
     """

@@ -50,7 +50,7 @@ class Section:
 
 
 class FileWriter:
-    """Of a sharded tensor it writes this rank's rows. Any other is left to rank 0."""
+    """Writes a section: this rank's rows of each sharded tensor, and on rank 0 the others."""
 
     def __init__(self, section: Section, compress: bool, ranks: Ranks) -> None:
         suffix = f"-{ranks.rank}" * (ranks.size > 1)
@@ -81,11 +81,11 @@ class FileWriter:
         self._spans = Spans(spans)
 
     def reserve(self, fd: int) -> None:
-        """Finds a full disk before any work is done. It also lets direct writes overlap."""
+        """Preallocates the file, which finds a full disk early and lets direct writes overlap."""
         self.is_reserved = not self._compress and preallocate(fd, 0, self.size)
 
     def write(self, fd: int, workers: ChunkWorkers) -> DataFile:
-        """Without reserved space it only appends, which is all that some bucket mounts allow."""
+        """Writes and syncs the file. Unless reserved, it only appends, as bucket mounts require."""
         record = self._write_direct(fd, workers) if self.is_reserved else self._append(fd, workers)
         paths.sync(fd)
         return record
@@ -139,7 +139,7 @@ class FileWriter:
 
 
 def _as_safetensors_sees(tensor: Tensor) -> Tensor:
-    """A dtype that safetensors lacks shows there as bytes."""
+    """The tensor as the header describes it: as bytes, if safetensors lacks its dtype."""
     if tensorfile.can_hold(tensor):
         return tensor
     return torch.empty((*tensor.shape, tensor.itemsize), dtype=torch.uint8, device="meta")

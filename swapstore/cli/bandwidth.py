@@ -119,8 +119,7 @@ class Rig:
         depth: int = DEFAULT_QUEUE_DEPTH,
     ) -> None:
         pool = min(_POOL_PER_DRIVE * len(paths), size // 4)
-        workers = usable_cores()
-        self.store = BlockStore(paths, pool, workers, "auto", request_size, depth)
+        self.store = BlockStore(paths, pool, usable_cores(), "auto", request_size, depth)
         block_size = min(_BLOCK, pool // 32 // _LATENCY_BYTES * _LATENCY_BYTES)
         self.blocks = [
             self.store.allocate(block_size, "test data") for _ in range(size // block_size)
@@ -158,7 +157,7 @@ class Rig:
         return moved[access] / elapsed / 1e9
 
     def latency(self, transfer: Callable[..., None], seconds: float) -> Latency:
-        """Of one page at a time, at random places in blocks that are not in the pool."""
+        """Times one page at a time, at random places in blocks that are not in the pool."""
         choices = random.Random(0)
         times: list[float] = []
         deadline = time.perf_counter() + seconds

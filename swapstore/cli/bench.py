@@ -4,17 +4,17 @@ import dataclasses
 import itertools
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
 
 from swapstore.cli.console import plain_console
 from swapstore.errors import ConfigError
-from swapstore.paths import borrowed_folders
+from swapstore.paths import temporary_folders
 from swapstore.sizes import KIB, MIB, format_size, parse_size
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 _SWEPT_SIZES = (256 * KIB, MIB, 4 * MIB, 16 * MIB)
 _SWEPT_DEPTHS = (4, 16, 64)
@@ -38,9 +38,6 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Measure swap bandwidth and latency through the pool, checksums and direct I/O."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from swapstore.cli import bandwidth
 
     if not 0 < seconds <= _MAX_SECONDS:
@@ -50,7 +47,7 @@ def bench(
     errors.quiet = not errors.is_terminal  # an older rich ends even a disabled bar with a newline
     result: dict[str, Any]
     with (
-        borrowed_folders(paths),
+        temporary_folders(paths),
         Progress(console=errors, transient=True, disable=errors.quiet) as progress,
     ):
         data_size = bandwidth.choose_size(paths, wanted)
@@ -88,9 +85,7 @@ def bench(
         console.print(f"{io}, checksums on, {format_size(result['data_bytes'])} of data")
 
 
-def _table(result: dict[str, Any]) -> "Table":
-    from rich.table import Table
-
+def _table(result: dict[str, Any]) -> Table:
     table = Table("", "GB/s", "64 KiB latency, median", "99th percentile")
     for name in ("write", "read", "mixed"):
         latency = result.get(f"{name}_latency_ms")
@@ -99,9 +94,7 @@ def _table(result: dict[str, Any]) -> "Table":
     return table
 
 
-def _sweep_table(result: dict[str, Any]) -> "Table":
-    from rich.table import Table
-
+def _sweep_table(result: dict[str, Any]) -> Table:
     table = Table("Request size", "Queue depth", "Write GB/s", "Read GB/s")
     for trial in result["trials"]:
         speeds = f"{trial['write_gb_s']:.2f}", f"{trial['read_gb_s']:.2f}"

@@ -14,7 +14,7 @@ _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 
 @dataclass(frozen=True)
 class Outline:
-    """Sizes are in elements."""
+    """A model's proportions. Sizes are in elements."""
 
     parameters: int
     tensors: int
@@ -31,9 +31,7 @@ class Outline:
 
 def outline_of(model: str) -> Outline:
     if match := _COUNT.fullmatch(model.strip().lower()):
-        count = float(match[1].replace(",", "").replace("_", "")) * 1000 ** " kmbt".index(
-            match[2] or " "
-        )
+        count = float(re.sub("[,_]", "", match[1])) * 1000 ** " kmbt".index(match[2] or " ")
         if not 1000 <= count <= _MOST_PARAMETERS:
             raise ConfigError(f"{model!r} is not between a thousand and 100T parameters.")
         return _typical(round(count))

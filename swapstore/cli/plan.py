@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from swapstore.cli.console import plain_console
+from swapstore.cli.console import plain_console, table_of
 from swapstore.sizes import format_size, parse_size
 
 _DAY = 86_400
@@ -127,25 +127,23 @@ def _free_space(folders: list[str]) -> int | None:
 
 def _problems(plan: dict[str, Any], ram_only: bool) -> list[str]:
     memory = plan["ranks"] * (plan["host_memory"] + plan["outside_pool_bytes"])
-    free, disk = plan["free_disk_bytes"], plan["disk_bytes"]
-    problems = {
-        "The pool is below the smallest.": plan["host_memory"] < plan["smallest_host_memory"],
-        f"It needs {format_size(memory)} of RAM besides activations, and this machine has "
-        f"{format_size(plan['available_memory_bytes'])} available.": (
-            memory > plan["available_memory_bytes"]
-        ),
-        f"The drives have {format_size(free or 0)} free.": disk
-        and free is not None
-        and plan["state_bytes"] > free,
-        'The state is larger than the pool, and the config has no "nvme" device.': ram_only
-        and disk,
-    }
-    return [problem for problem, applies in problems.items() if applies]
+    available, free = plan["available_memory_bytes"], plan["free_disk_bytes"]
+    problems = []
+    if plan["host_memory"] < plan["smallest_host_memory"]:
+        problems.append("The pool is below the smallest.")
+    if memory > available:
+        problems.append(
+            f"It needs {format_size(memory)} of RAM besides activations, and this machine has "
+            f"{format_size(available)} available."
+        )
+    if plan["disk_bytes"] and free is not None and plan["state_bytes"] > free:
+        problems.append(f"The drives have {format_size(free)} free.")
+    if plan["disk_bytes"] and ram_only:
+        problems.append('The state is larger than the pool, and the config has no "nvme" device.')
+    return problems
 
 
 def _show(plan: dict[str, Any]) -> None:
-    from rich.table import Table
-
     size = {key: format_size(value) for key, value in plan.items() if type(value) is int}
     each = " for each rank" * (plan["ranks"] > 1)
     rows = {
@@ -176,7 +174,4 @@ def _show(plan: dict[str, Any]) -> None:
     unchecked = plan["disk_bytes"] and plan["free_disk_bytes"] is None
     rows["Fits"] = " ".join(["no.", *plan["problems"]]) if plan["problems"] else "yes"
     rows["Fits"] += ", given that much disk" * bool(plan["fits"] and unchecked)
-    table = Table(show_header=False)
-    for row in rows.items():
-        table.add_row(*row)
-    plain_console().print(table)
+    plain_console().print(table_of(rows))

@@ -8,7 +8,7 @@ import resource
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,16 @@ from swapstore import kernels
 from swapstore.aio import SwapFile
 from swapstore.aio.files import file_system_of
 from swapstore.errors import SwapError
+from swapstore.service import connect
 from swapstore.sizes import GIB, MIB, format_size
-from swapstore.store import BlockStore
+from swapstore.store import BlockStore, Store, cgroups
 from swapstore.store.arena import Arena
 from swapstore.store.budget import choose_budget
 from swapstore.store.launchers import local_ranks
 from swapstore.store.machine import cgroup_room, memory_per_rank
+
+if TYPE_CHECKING:
+    from swapstore.engine.config import Config
 
 _REMOTE = ("nfs", "cifs", "smb", "fuse", "ceph", "lustre", "9p", "virtiofs")
 _TRIAL_BYTES = 8 * MIB
@@ -85,6 +89,53 @@ def of_machine(host_memory: int | None, has_drives: bool) -> Iterator[Finding]:
     yield _gpu()
 
 
+def of_config(path: Path, ranks: int) -> "tuple[list[Finding], Config | None]":
+    """The findings, and the config if it can be used."""
+    from swapstore.engine.config.loading import load_for, remarks_on
+
+    try:
+        config = load_for(path, ranks)
+    except SwapError as error:
+        return [Finding("config", "error", str(error), "Correct the config.")], None
+    findings = [Finding("config", "ok", line) for line in _explain(config, ranks)]
+    for text, matters in remarks_on(path):
+        fix = "Correct or remove it." if matters else None
+        findings.append(Finding("config", "warning" if matters else "ok", text, fix))
+    if server := config.swapstore.server:
+        findings.append(_service(server))
+    return findings, config
+
+
+def _explain(config: "Config", ranks: int) -> Iterator[str]:
+    pool = config.swapstore.host_memory
+    where = (
+        f"RAM and {', '.join(map(repr, config.nvme_paths))}" if config.nvme_paths else "RAM only"
+    )
+    if config.swapstore.server:
+        yield f"State lives in the service at {config.swapstore.server!r}."
+    else:
+        yield f"State lives in {where}, with {format_size(pool) if pool else 'the default'} pool."
+    total, micro, steps = config.batches(ranks)
+    yield f"A batch of {total} is {steps} micro-batches of {micro} on each of {ranks} ranks."
+    precision = "the model's precision" if config.precision_is_auto else config.precision
+    clipping = (
+        f"clipping at {config.gradient_clipping}" if config.gradient_clipping else "no clipping"
+    )
+    optimizer = config.optimizer.type if config.optimizer else "the script's optimizer"
+    scheduler = f" and {config.scheduler.type}" if config.scheduler else ""
+    yield f"It trains in {precision}, by {optimizer}{scheduler}, with {clipping}."
+    if config.auto:
+        yield f'Filled by a Trainer, and else by default ("auto"): {", ".join(config.auto)}'
+
+
+def _service(socket: str) -> Finding:
+    try:
+        with connect(socket) as store:
+            return Finding("service", "ok", f"connected to {store!r}")
+    except SwapError as error:
+        return Finding("service", "error", str(error), "Start `swapstore serve` as this user.")
+
+
 def _swap_and_compare(folder: str, backend: str) -> None:
     sent = np.frombuffer(bytearray(os.urandom(_TRIAL_BYTES)), np.uint8)
     received = np.empty_like(sent)
@@ -113,12 +164,8 @@ def _drive_under(folder: Path) -> tuple[str, bool]:
 
 def _huge_pages() -> Finding:
     def in_use() -> int:
-        with contextlib.suppress(OSError):
-            if match := re.search(
-                r"AnonHugePages: *(\d+)", Path("/proc/self/smaps_rollup").read_text()
-            ):
-                return int(match[1])
-        return 0
+        match = re.search(r"AnonHugePages: *(\d+)", cgroups.read(Path("/proc/self/smaps_rollup")))
+        return int(match[1]) if match else 0
 
     arena, before = Arena(_TRIAL_BYTES), in_use()
     ctypes.memset(arena.address, 1, arena.size)
@@ -166,7 +213,6 @@ def _gpu() -> Finding:
         fix = "Training will use the CPU. For a GPU, install a CUDA build of torch and its driver."
         return Finding("CUDA", "warning", f"torch {torch.__version__} {cause}", fix)
     from swapstore.paging import offload
-    from swapstore.store import Store
 
     try:
         with Store(None, "16MiB") as store:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -31,8 +32,6 @@ def serve(
     ] = None,
 ) -> None:
     """Share this node's drives and one pool among this user's processes."""
-    import resource
-
     from swapstore.metrics import start_metrics_server
     from swapstore.service import sockets
     from swapstore.service.server import Server, notify_systemd

@@ -56,7 +56,7 @@ def state_bytes(job: Job) -> int:
 
 
 def traffic(job: Job, budget: int) -> Traffic:
-    """Over all ranks, each with that budget. The pool keeps what would cost most to move."""
+    """A step's traffic over all ranks, each with that budget. The costliest bytes stay in RAM."""
     geometry = choose_geometry(budget, MIN_ALIGNMENT, job.drives, None, DEFAULT_QUEUE_DEPTH)
     capacity = budget - geometry.staging_bytes
     if state_bytes(job) <= capacity * job.ranks:
@@ -87,14 +87,14 @@ def recommended_budget(job: Job, available: int) -> int:
 
 
 def outside_pool(job: Job) -> int:
-    """For each rank: fresh gradients, the heap's slack, bookkeeping and gathered weights."""
+    """A rank's other RAM: fresh gradients, the heap's slack, bookkeeping and gathered weights."""
     model, width = job.model, _WIDTHS[job.precision][0]
     gathered = 2 * (model.largest + model.parameters // model.layers) * (job.ranks > 1)
     return _HEAP + _PER_TENSOR * model.tensors + 2 * width * (model.largest + gathered)
 
 
 def activations(job: Job) -> int:
-    """For each rank, with attention that does not keep its scores."""
+    """The bytes of a rank's activations, with attention that does not keep its scores."""
     model, width = job.model, _WIDTHS[job.precision][0]
     layer = 14 * model.hidden + 4 * model.intermediate
     kept = model.layers * model.hidden + layer if job.checkpointing else model.layers * layer

@@ -2,17 +2,17 @@
 
 import json
 import time
+import urllib.parse
 from collections import defaultdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.live import Live
+from rich.table import Table
 
-from swapstore.cli.console import plain_console
+from swapstore.cli.console import plain_console, table_of
 from swapstore.errors import ConfigError, StorageError
 from swapstore.sizes import MIB, format_size
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 _MAX_BYTES = 4 * MIB
 _NEGLIGIBLE, _SATURATED = 0.15, 0.7  # shares of the time
@@ -29,8 +29,6 @@ def top(
     as_json: Annotated[bool, typer.Option("--json", help="The same, as JSON.")] = False,
 ) -> None:
     """Watch a training process or the service, through its metrics."""
-    from rich.live import Live
-
     url, console = _url_for(address), plain_console()
     before = _scrape(url)
     if once or as_json or not console.is_terminal:
@@ -45,7 +43,7 @@ def top(
 
 
 def summarize(before: dict[str, float], now: dict[str, float]) -> dict[str, Any]:
-    """From two scrapes, each added up over its labels."""
+    """Rates and a verdict from two scrapes, each added up over its labels."""
 
     def rate(name: str) -> float:
         return max(0, now[f"{name}_total"] - before[f"{name}_total"]) / (now["at"] - before["at"])
@@ -81,8 +79,6 @@ def _verdict(report: dict[str, Any]) -> tuple[str, str]:
 
 
 def _url_for(address: str) -> str:
-    import urllib.parse
-
     url = f"127.0.0.1:{address}" if address.isdecimal() else address
     url = url if "://" in url else f"http://{url}"
     try:
@@ -117,8 +113,7 @@ def _scrape(url: str) -> dict[str, float]:
     return totals
 
 
-def _table(report: dict[str, Any]) -> "Table":
-    from rich.table import Table
+def _table(report: dict[str, Any]) -> Table:
 
     def used(name: str) -> str:
         amounts = (format_size(report[f"{name}_{kind}_bytes"]) for kind in ("used", "limit"))
@@ -138,8 +133,4 @@ def _table(report: dict[str, Any]) -> "Table":
         "Clients": str(report["clients"] or ""),
         "I/O and checksum errors": str(report["errors"]),
     }
-    table = Table(show_header=False)
-    for name, value in rows.items():
-        if value:
-            table.add_row(name, value)
-    return table
+    return table_of(rows)

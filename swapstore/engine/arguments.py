@@ -12,7 +12,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def find_name(given: object, names: Collection[str]) -> str:
-    """In any letter case. Raises ValueError."""
+    """The name that `given` spells in any letter case. Raises ValueError if there is none."""
     by_lowered = {name.lower(): name for name in names}
     if (name := by_lowered.get(str(given).strip().lower())) is None:
         raise ValueError(f"{given!r:.80} is not supported; choose from {', '.join(sorted(names))}")
@@ -20,13 +20,13 @@ def find_name(given: object, names: Collection[str]) -> str:
 
 
 def parameters_of(factory: Callable[..., Any]) -> dict[str, bool]:
-    """All but the first, and whether each is required."""
+    """Its parameters after the first, and whether each is required."""
     parameters = list(inspect.signature(factory).parameters.values())[1:]
     return {p.name: p.default is p.empty for p in parameters if p.kind is not p.VAR_KEYWORD}
 
 
 def check_names(given: Collection[str], known: Mapping[str, bool], where: str, owner: str) -> None:
-    """A misspelt one is refused, since ignoring it would change the results."""
+    """Refuses missing and unknown arguments: ignoring a misspelt one would change the results."""
     for name in given:
         if name not in known:
             near = difflib.get_close_matches(name.lower()[:100], known, 1)
@@ -37,7 +37,7 @@ def check_names(given: Collection[str], known: Mapping[str, bool], where: str, o
 
 
 def validate(model: type[Model], given: Mapping[str, Any], where: str) -> Model:
-    """Raises ValueError, naming the first bad value."""
+    """Builds the model, or raises a ValueError that names the first bad value."""
     try:
         return model.model_validate(given)
     except ValidationError as error:

@@ -54,7 +54,7 @@ _KINDS: dict[str, Any] = {
 
 
 def check_engines(scheduler: Any, extra: Any) -> None:
-    """`scheduler` is None if none is to be loaded."""
+    """Checks an engine's `extra`. `scheduler` is None if none is to be loaded."""
     if not (isinstance(extra, dict) and extra.keys() == {"engine", "client_state"}):
         raise Mismatch("no engine saved it. Load it with swapstore.load_checkpoint")
     _require(extra, {"engine": _is_dict, "client_state": _is_dict})
@@ -96,7 +96,7 @@ def _check_scheduler(scheduler: Any, saved: Any, advice: str) -> None:
 
 
 def _compare_scheduler(scheduler: Any, saved: Any) -> None:
-    """`load_state_dict` takes any keys and values, so they are compared with the present ones."""
+    """Compares saved state with the present one, since `load_state_dict` takes anything."""
     present = scheduler.state_dict()
     is_stock = type(scheduler).__module__ == LRScheduler.__module__
     _compare(saved, present, "the scheduler's state", may_be_unset=not is_stock)

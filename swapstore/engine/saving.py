@@ -27,7 +27,7 @@ def folder_for(directory: folder.Location, tag: object, as_latest: bool = False)
 
 
 def require_one_node(setting: str) -> None:
-    """For a setting that asks for a checkpoint on each node. All ranks have to call it."""
+    """Refuses, on several nodes, a setting for a checkpoint on each. All ranks call it."""
     if launching.spans_nodes():
         raise ConfigError(
             f"{setting} is not supported on several nodes: the ranks write one checkpoint "
@@ -46,7 +46,7 @@ def note_latest(directory: folder.Location, tag: object) -> None:
 
 
 def find(directory: folder.Location, tag: object) -> Path | None:
-    """With no tag, the latest; and as in DeepSpeed, None if there is no latest."""
+    """The tag's folder. With no tag it is the latest, or as in DeepSpeed None if there is none."""
     if tag is None:
         latest = folder.resolve(directory) / _LATEST
         try:

@@ -3,7 +3,6 @@
 The engine advances a schedule after each update, so the first update uses the starting value.
 """
 
-import functools
 import inspect
 import math
 from collections.abc import Collection, Mapping
@@ -21,7 +20,7 @@ from torch.optim import Optimizer
 
 from swapstore.engine.arguments import check_names, find_name, parameters_of, validate
 from swapstore.errors import ConfigError
-from swapstore.log import logger
+from swapstore.log import logger, warn_once
 
 PerGroup = NonNegativeFloat | list[NonNegativeFloat]
 Changes = dict[str, Any]  # to a parameter group
@@ -31,7 +30,7 @@ class _Curve(BaseModel):
     last_batch_iteration: int = -1
 
     def at(self, iteration: int, group: int, initial_lr: float) -> Changes:
-        """After `iteration` + 1 updates."""
+        """The group's settings after `iteration` + 1 updates."""
         raise NotImplementedError
 
 
@@ -200,7 +199,7 @@ def proper_name(given: object) -> str:
 
 
 def check(name: str, params: Mapping[str, Any], auto: Collection[str]) -> None:
-    """Raises ValueError."""
+    """Raises ValueError unless the scheduler takes those parameters."""
     if name in _TORCH:
         check_names(params, parameters_of(_TORCH[name]), "scheduler.params", name)
     else:
@@ -224,31 +223,26 @@ def from_config(
 
 
 def advance(scheduler: Any, arguments: Mapping[str, Any], batch_size: int) -> None:
-    """As in DeepSpeed, a `step` that needs an argument and is given none gets the batch size."""
+    """Steps a scheduler. As in DeepSpeed, one that lacks an argument gets the batch size."""
     if arguments or not _needs_argument(scheduler.step):
         scheduler.step(**arguments)
         return
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        _warn_of_plateau()
+        warn_once(
+            "ReduceLROnPlateau gets the batch size for its metric, as in DeepSpeed, so the rate "
+            "will keep falling. Call engine.step(lr_kwargs={'metrics': value}), or step it "
+            "yourself and keep it from initialize."
+        )
     scheduler.step(batch_size)
 
 
 def _needs_argument(step: Any) -> bool:
-    """Trying the call would mistake a TypeError from inside it for the answer."""
+    """Whether `step()` lacks an argument. Trying it could raise a TypeError from inside."""
     try:
         inspect.signature(step).bind()
     except TypeError:
         return True
     return False
-
-
-@functools.cache
-def _warn_of_plateau() -> None:
-    logger.warning(
-        "ReduceLROnPlateau gets the batch size for its metric, as in DeepSpeed, so the rate will "
-        "keep falling. Call engine.step(lr_kwargs={'metrics': value}), or step it yourself and "
-        "keep it from initialize."
-    )
 
 
 def _curve(name: str, params: Mapping[str, Any], auto: Collection[str]) -> _Curve:

@@ -90,7 +90,7 @@ def _family(name: str, text: str, labels: list[str]) -> CounterMetricFamily | Ga
 
 
 def _by_drive(stats: Stats) -> dict[str, Counter[str]]:
-    """A folder that is listed twice is one drive."""
+    """Each drive's value of each metric. A folder that is listed twice is one drive."""
     values: dict[str, Counter[str]] = {name: Counter() for name in _OF_DRIVES}
     for drive in stats.drives:
         path = drive.path.encode(errors="replace").decode()

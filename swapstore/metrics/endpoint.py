@@ -7,7 +7,7 @@ from swapstore.threads import THREAD_ADVICE
 
 
 class MetricsServer:
-    """It serves from a background thread until it is closed, or the process ends."""
+    """Serves metrics from a background thread until it is closed, or the process ends."""
 
     def __init__(self, server: Any) -> None:
         self.port: int = server.server_port

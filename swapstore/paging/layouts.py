@@ -114,3 +114,8 @@ def tiles_of(tensor: Tensor, itemsize: int = 0) -> list[Tile]:
     order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     tiles = itertools.product(*cuts)
     return sorted(tiles, key=lambda tile: [tile[dim].start for dim in order])
+
+
+def is_flat(tensor: Tensor) -> bool:
+    """Whether its bytes are its values, in row-major order."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

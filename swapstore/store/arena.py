@@ -63,8 +63,8 @@ class Arena:
 
     @classmethod
     def for_sharing(cls, size: int) -> Self:
-        """By default a memory file gets huge pages only from MADV_COLLAPSE, which commits it. That
-        runs in the background. Without it, the pool is committed as it is touched."""
+        """A pool that other processes can map. By default it gets huge pages, in the background,
+        only from MADV_COLLAPSE, which commits it. Else it is committed as it is touched."""
         arena = cls(size, memory_file(size))
         if _libc.madvise(None, ctypes.c_size_t(0), _MADV_COLLAPSE):  # the kernel does not know it
             _warn_of_small_pages("They need Linux 6.1.")
@@ -130,7 +130,7 @@ class Arena:
         self._mapping.madvise(mmap.MADV_DOFORK)
 
     def abandon(self) -> None:
-        """For a forked child, where unmapping these addresses could hit a newer mapping."""
+        """Leaks the mapping in a forked child, where unmapping it could hit a newer one."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._close_file()
 
@@ -141,7 +141,7 @@ class Arena:
 
 
 def memory_file(size: int) -> int:
-    """Sealed, since a process that shrank it would crash the others."""
+    """A memfd of fixed size, since a process that shrank it would crash the others."""
     with contextlib.ExitStack() as undo:
         try:
             fd = os.memfd_create("swapstore", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)

@@ -136,7 +136,7 @@ class BlockStore:
             return block
 
     def free(self, block: Block) -> None:
-        """Safe in a finalizer. A pending update still sees the block."""
+        """Frees the block, after its pending update. Safe in a finalizer."""
         self.monitor.chores.append((self._discard, (block, AfterUpdate.FREE)))
 
     def clear(self, block: Block) -> None:
@@ -270,6 +270,10 @@ class BlockStore:
     def stats(self) -> Stats:
         with self.monitor:
             counters = self.pipeline.counters
+            reads, writes = (
+                Latencies(tuple(counters.latencies[i]), counters.latency_ns[i] / 1e9)
+                for i in (0, 1)
+            )
             drives = tuple(
                 DriveStats(
                     folder, counters.read_bytes[i], counters.written_bytes[i], *self.drives.room(i)
@@ -294,12 +298,8 @@ class BlockStore:
                 checksum_errors=self.drives.checksum_errors,
                 drives=drives,
                 requests_in_flight=counters.requests_in_flight,
-                read_latencies=Latencies(
-                    tuple(counters.latencies[0]), counters.latency_ns[0] / 1e9
-                ),
-                write_latencies=Latencies(
-                    tuple(counters.latencies[1]), counters.latency_ns[1] / 1e9
-                ),
+                read_latencies=reads,
+                write_latencies=writes,
                 skipped_steps=self._skipped_steps,
                 clients=len(self._scheduler.tenants) - bool(self._tenant),
             )

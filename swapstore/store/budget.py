@@ -39,7 +39,7 @@ def with_staging(nbytes: int) -> int:
 
 
 def warn_if_too_large(budget: int, available: int, ranks: int = 1) -> None:
-    """Not an error: the pool takes memory only as it fills, and may never."""
+    """Warns of a budget above the spare RAM. It is no error, since the pool may never fill."""
     if budget > available:
         each = f" to each of this node's {ranks} ranks" * (ranks > 1)
         logger.warning(
@@ -52,7 +52,7 @@ def warn_if_too_large(budget: int, available: int, ranks: int = 1) -> None:
 def choose_geometry(
     budget: int, alignment: int, drives: int, request_size: int | str | None, queue_depth: int
 ) -> Geometry:
-    """Staging takes about a tenth of a small pool, and a fixed amount per drive of a large one."""
+    """Sizes the I/O. Staging takes its share of a small pool, and at most so much per drive."""
     if type(queue_depth) is not int or not 1 <= queue_depth <= _MAX_QUEUE_DEPTH:
         raise ConfigError(f"queue_depth={queue_depth!r} is not between 1 and {_MAX_QUEUE_DEPTH}.")
     wanted = _DEFAULT_REQUEST if request_size is None else parse_size(request_size, "request_size")

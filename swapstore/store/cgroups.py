@@ -48,7 +48,7 @@ def read(path: Path) -> str:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool, list[int]]]:
-    """From the innermost outwards. A container may see its own at the top, whatever its path."""
+    """This process's cgroups, innermost first. A container may see its own at the top."""
     for controllers, path in re.findall(r"\d+:(.*?):/(.*)", read(root / "proc/self/cgroup")):
         if (unified := not controllers) or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / ("" if unified else controller)

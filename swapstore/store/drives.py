@@ -93,7 +93,7 @@ class Drives:
         raise self.shortage(segment.describe(), segment.size)
 
     def shortage(self, what: str, needed: int, code: int = 0) -> DiskFullError:
-        """`code` is the errno, by default that of the last refusal to grow."""
+        """The error for a full disk. `code` is the errno, by default the last refusal's."""
         code = code or self._refusal
         advice = file_size_advice() if code == errno.EFBIG else "Free some space"
         free = ", ".join(

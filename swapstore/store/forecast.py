@@ -56,7 +56,7 @@ class Forecast(Generic[Segment]):
         self._ahead = 0  # accesses before this time have been handed out by `upcoming`
 
     def record(self, segment: Segment, need: Need, nbytes: int, partial: bool = False) -> None:
-        """A `partial` access is to some of the segment's bytes, and the next may be to others."""
+        """Notes an access. A `partial` one is to some of the bytes, and the next may be to more."""
         segments = self._segments
         segment.hinted_use = None
         if segments and segments[-1] is segment and self._needs[-1] is need:
@@ -113,7 +113,7 @@ class Forecast(Generic[Segment]):
         self._ahead += 1
 
     def look_again(self) -> None:
-        """Something that `upcoming` has passed may have to be fetched after all."""
+        """Rewinds `upcoming`, since something that it has passed may need fetching after all."""
         self._ahead = self.cursor or 0
 
     @property

@@ -46,7 +46,7 @@ def _announced() -> tuple[str, int]:
 
 
 def _for_this_node(counts: str) -> str:
-    """Slurm lists a count for each node: "2(x3),1" stands for 2, 2, 2, 1."""
+    """This node's count from Slurm's list, where "2(x3),1" stands for 2, 2, 2, 1."""
     node = os.environ.get("SLURM_NODEID", "")
     left = int(node) if node.isdecimal() else 0
     for match in _REPEATED.finditer(counts):

@@ -64,7 +64,7 @@ class Lease:
         return self._pins.segments if self._pins else ()
 
     def set_lasting(self, lasting: bool) -> None:
-        """Nobody waits for a lasting lease to end."""
+        """Marks the lease as lasting, which means that nobody waits for it to end."""
         if pins := self._pins:
             pins.lasting = lasting
 

@@ -2,9 +2,10 @@
 
 import ctypes
 
-from swapstore.aio import Geometry, Pipeline
+from swapstore.aio import READ, SUM, WRITE, Failure, Geometry, Pipeline, copy_kernel
 from swapstore.aio.copying import PIECE
-from swapstore.errors import BudgetError
+from swapstore.errors import BudgetError, StorageError
+from swapstore.sizes import round_up
 from swapstore.store.blocks import Access, Block
 from swapstore.store.demand import Demand
 from swapstore.store.drives import DiskFullError, Drives
@@ -13,7 +14,6 @@ from swapstore.store.lease import Lease
 from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
-from swapstore.store.streaming import Streamer
 from swapstore.store.updates import UpdateRunner
 
 
@@ -35,12 +35,14 @@ class Lessor:
         self._residency = residency
         self._runner = runner
         self._scheduler = scheduler
-        self._streamer = Streamer(monitor, pipeline, residency, drives, geometry.page_size)
+        self._pipeline = pipeline
+        self._drives = drives
+        self._page_size = geometry.page_size
         self._has_drives = bool(drives.files)
         self._summable = geometry.page_size <= PIECE
 
     def lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
-        """Call it inside the monitor."""
+        """Waits until the blocks are in the pool, and pins them. Call it inside the monitor."""
         ready = not self._demand.starving
         for block, access in accesses.items():
             segment = block.segment
@@ -118,7 +120,7 @@ class Lessor:
             ):
                 return self._lease_for_copy(block, access)
             elif address:
-                self._streamer.copy(block, first, end, address, owner, writing)
+                self._stream(block, first, end, address, owner, writing)
             return None
 
     def _lease_for_copy(self, block: Block, access: Access) -> Lease:
@@ -126,6 +128,57 @@ class Lessor:
         if access is Access.OVERWRITE and self._residency.under_pressure and self._summable:
             lease.collect_sums()
         return lease
+
+    def _stream(
+        self, block: Block, first: int, end: int, address: int, owner: object, writing: bool
+    ) -> None:
+        """Copies between the caller's memory and the disk, without bringing the block in.
+
+        The segment must be at rest and not filled, and a damaged block overwritten.
+        """
+        segment, page = block.segment, self._page_size
+        first, end = first + block.offset, end + block.offset
+        kernel = copy_kernel(address, first, end, writing, owner)
+        start, stop = first - first % page, min(round_up(end, page), segment.nbytes)
+        parts = [(start, stop, READ)]
+        if writing:
+            self._drives.reserve(segment)
+            self._residency.under_pressure = True
+            if block.blank:
+                segment.forget_contents()
+            block.set_blank(False)
+            block.damage = None
+            # Only pages that are partly overwritten have to be read.
+            body_start = min(round_up(first, page), stop)
+            body_stop = max(body_start, stop if end == stop else end - end % page)
+            edge = READ | SUM | WRITE
+            parts = [(start, body_start, edge), (body_start, body_stop, SUM | WRITE)]
+            parts = [part for part in (*parts, (body_stop, stop, edge)) if part[0] < part[1]]
+
+        errors: list[StorageError] = []
+        remaining = len(parts)
+
+        def finished(failure: Failure | None) -> None:
+            nonlocal remaining
+            remaining -= 1
+            if failure:
+                errors.append(self._drives.explain(failure, segment))
+            if not remaining:
+                segment.job = None
+                if writing and errors and not block.blank:
+                    block.lose(errors[0])
+                self._residency.tidy(segment)
+
+        for part_start, part_stop, flags in parts:
+            operands = [segment.operand(0, 1, flags)]
+            segment.job = self._pipeline.submit(
+                operands, part_start, part_stop, finished, kernel, urgent=True
+            )
+        while remaining:
+            self._monitor.wait()
+        if errors:
+            segment.failure = errors[0]
+            segment.raise_failure()
 
     def _record(self, block: Block, need: Need) -> None:
         tenant = block.segment.tenant

@@ -14,7 +14,7 @@ _ROOT = Path("/")
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Those that this process may run on, or fewer if its cgroups allow it less time."""
+    """The cores that this process may run on, or fewer if its cgroups allow it less time."""
     return within_cpu_quota(len(os.sched_getaffinity(0)), root)
 
 
@@ -23,7 +23,7 @@ def within_cpu_quota(threads: int, root: Path = _ROOT) -> int:
 
 
 def cores_per_rank(root: Path = _ROOT) -> int:
-    """The launcher's cores are divided, not this rank's, which may be its part already."""
+    """A rank's part of the launcher's cores. Its own affinity may be that part already."""
     own = shared = os.sched_getaffinity(0)
     with contextlib.suppress(OSError):
         shared = own | os.sched_getaffinity(launcher_pid(root))

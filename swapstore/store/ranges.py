@@ -29,7 +29,7 @@ class Ranges(Generic[Owner]):
         self.extend(size)
 
     def __iter__(self) -> Iterator[Range[Owner]]:
-        """From the end to the start."""
+        """The ranges, from the end to the start."""
         piece = self._last
         while piece:
             yield piece
@@ -47,7 +47,7 @@ class Ranges(Generic[Owner]):
         return [hole for _, _, hole in self._holes[-count:]]
 
     def take(self, size: int, owner: Owner, extra: int = 0) -> Range[Owner] | None:
-        """With up to `extra` more, as far as the chosen hole has it."""
+        """Allocates `size`, and up to `extra` more if the chosen hole has it."""
         index = bisect_left(self._holes, (size,))
         if index == len(self._holes):
             return None

@@ -49,7 +49,7 @@ IGNORED = ("comet", "comms_logger", "csv_monitor", "flops_profiler", "tensorboar
 
 
 def _is_on(value: Any) -> bool:
-    """For a switch, or a section with one or more at any depth."""
+    """Whether a switch is on, or any of a section's, at any depth."""
     if not isinstance(value, dict):
         return value is True or value == 1
     if "enabled" in value:
@@ -58,7 +58,7 @@ def _is_on(value: Any) -> bool:
 
 
 def _is_asked_for(value: Any) -> bool:
-    """For a section that counts by being there."""
+    """Whether a section that counts by being there is there, and not disabled."""
     return bool(value) and not (isinstance(value, dict) and value.get("enabled") is False)
 
 

@@ -60,7 +60,7 @@ class Layout(NamedTuple):
 
 class Footprint:
     def __init__(self, views: Iterable[Layout]) -> None:
-        """Of at least one view, none of them empty."""
+        """Takes at least one view, none of them empty."""
         stretches: list[tuple[int, int]] = []
         scattered = []
         for view in sorted({view.simplified() for view in views}, key=lambda v: v.byte_range):

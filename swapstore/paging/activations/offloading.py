@@ -107,7 +107,7 @@ class _Ledger:
         return activation
 
     def _move_unused(self) -> None:
-        """Those that stay in use, like autocast's cache, are checked less often as they pile up."""
+        """Moves what no tensor uses. Old ones, like autocast's cache, are checked less often."""
         waiting = self._waiting
         thorough = self._count % (1 + len(waiting) // _YOUNG) == 0
         newest = itertools.islice(reversed(waiting), None if thorough else _YOUNG)
@@ -123,7 +123,7 @@ class _Ledger:
             del self._waiting[reference]
 
     def _linger(self, activation: Activation, storage: UntypedStorage) -> None:
-        """Its other saves are usually next: a layer's output is the following one's input."""
+        """Keeps a restored storage for its other saves: a layer's output is the next's input."""
         activation.held = storage
         self._lingering.append(ref(activation))
         if len(self._lingering) > _LINGERING:
@@ -132,7 +132,7 @@ class _Ledger:
                 oldest.held = None
 
     def _prefetch_from(self, save: Save) -> None:
-        """Backward visits nodes in the reverse of the order in which they were made."""
+        """Prefetches the saves before this one, since backward visits them in reverse."""
         wanted: dict[PagedStorage, None] = {}
         room = self._window
         for number in range(save.number, save.number - _LOOK_AHEAD, -1):
@@ -178,15 +178,15 @@ class _Context(ContextDecorator):
 
 
 def _prefetch(storages: Sequence[PagedStorage]) -> None:
-    """Soonest needed first."""
+    """Prefetches to the pool and the device. The storage that is needed soonest comes first."""
     first = storages[0]
-    first.blocks.prefetch([b.block for b in storages if not (b.tier and b.slot.filled)])
+    first.blocks.prefetch([s.block for s in storages if not (s.tier and s.slot.filled)])
     if first.tier:
         first.tier.prefetch(copy for copy in storages if copy.tier is first.tier)
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """Or a view of one. The model or the graph keeps its memory alive in any case."""
+    """Whether it is a weight or a view of one, which the model or the graph keeps anyway."""
     base = internals.base_of(tensor)
     return base.is_leaf and (base.requires_grad or isinstance(base, torch.nn.Parameter))
 

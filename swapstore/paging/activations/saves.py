@@ -111,7 +111,7 @@ class Kept:
 
 
 class Save(Kept):
-    """Its `tensor` is empty, and only shares the original's version counter."""
+    """A save that may move. Its `tensor` is empty, and shares the original's version counter."""
 
     __slots__ = ("__weakref__", "activation", "is_conj", "is_neg", "layout", "number")
 

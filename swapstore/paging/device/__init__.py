@@ -26,7 +26,7 @@ def is_supported(device: torch.device) -> bool:
 
 
 def resolve(device: torch.device | str | int) -> torch.device:
-    """With its index, as a tensor on it would report it."""
+    """The device with its index, as a tensor on it would report it."""
     try:
         named = torch.device("cuda", device) if type(device) is int else torch.device(device)
     except (RuntimeError, TypeError) as error:

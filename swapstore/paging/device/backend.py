@@ -28,16 +28,16 @@ class Backend(Protocol):
     def unregister(self, address: int) -> None: ...
 
     def allocate(self, nbytes: int) -> Tensor:
-        """Work already queued on the current stream may still be using the memory."""
+        """New device memory, which work queued on the current stream may still be using."""
 
     def release(self, memory: Tensor) -> None:
-        """No copy may be using it. Kernels that were announced by `use` may."""
+        """Frees memory that no copy is using. Kernels that were announced by `use` may be."""
 
     def use(self, memory: Tensor, writing: bool) -> None:
-        """A kernel that uses the memory is about to be queued on the current stream."""
+        """Announces that a kernel on the current stream is about to use the memory."""
 
     def record(self) -> Event:
-        """On the current stream."""
+        """Records an event on the current stream."""
 
     def wait(self, event: Event) -> None:
         """Holds back later work on the current stream, but not the calling thread."""

@@ -83,7 +83,7 @@ class Tier:
             self.budget = self.limit = budget
 
     def slot_for(self, storage: PagedStorage, earlier: Slot | None) -> Slot:
-        """Taking over an `earlier` slot, which is empty, takes over its place in the forecast."""
+        """A slot for the storage. Reusing an empty `earlier` one keeps its forecast."""
         with self._lock:
             self._drop_abandoned()
             if earlier is None:
@@ -93,7 +93,7 @@ class Tier:
             return earlier
 
     def abandon(self, slot: Slot, for_good: bool) -> None:
-        """Safe in a finalizer."""
+        """Has the slot's buffer dropped at the next use of the tier. Safe in a finalizer."""
         self._abandoned.append((slot, for_good))
 
     @contextlib.contextmanager
@@ -121,8 +121,8 @@ class Tier:
                         self._admit(storage, fetch=access is not Access.OVERWRITE)
                         unwritten += [storage.slot] * (access is Access.OVERWRITE)
                 self._fetch_ahead()
-                memories = {b: self._ready(b, access) for b, access in accesses.items()}
-                changing = [b.slot for b, access in accesses.items() if access is not Access.READ]
+                memories = {s: self._ready(s, access) for s, access in accesses.items()}
+                changing = [s.slot for s, access in accesses.items() if access is not Access.READ]
             yield memories
             unwritten = []
         finally:
@@ -173,7 +173,7 @@ class Tier:
                 self._hints.append(storage.slot)
             self._fetch_ahead()
 
-    def relieve(self) -> bool:
+    def relieve(self) -> None:
         """Gives the device back all that is not in use, and keeps less from now on."""
         with self._lock:
             self._pressed = False
@@ -183,7 +183,6 @@ class Tier:
                 self._remove(slot)
             if self.held_bytes < before:
                 self.limit = min(self.limit, before // 2)
-            return self.held_bytes < before
 
     def explain_shortage(self) -> str:
         allocated, free, total = self._backend.memory()
@@ -198,7 +197,7 @@ class Tier:
         )
 
     def _check_room_to_stay(self, storages: Iterable[PagedStorage]) -> None:
-        staying = {slot for slot in self._held if slot.pins} | {b.slot for b in storages}
+        staying = {slot for slot in self._held if slot.pins} | {s.slot for s in storages}
         if (needed := sum(slot.nbytes for slot in staying)) > self.budget:
             raise BudgetError(
                 f"{format_size(needed)} would have to stay on {self.device} at once, and "
@@ -217,7 +216,7 @@ class Tier:
             )
 
     def _note_shortage(self) -> None:
-        """Some allocation is failing. If it is not one of ours, nothing can retry it."""
+        """Notes that an allocation is failing. If it is not one of ours, nothing can retry it."""
         ours = self._lock._is_owned() or any(slot.pins for slot in list(self._held))  # type: ignore[attr-defined]
         if not (ours or self._warned):
             self._warned = True
@@ -311,7 +310,7 @@ class Tier:
         self._drop(slot)
 
     def _make_room(self, nbytes: int, horizon: int) -> bool:
-        """Spares what is needed within `horizon` accesses. Only a demand (-1) waits for a copy."""
+        """Evicts, but not what is needed within `horizon`. Only a demand (-1) waits for a copy."""
         forecast, fresh, leaving = self._forecast, False, 0
         while self.held_bytes + nbytes - leaving > self.limit:
             if not self._ranking:
@@ -333,7 +332,7 @@ class Tier:
         return self.held_bytes + nbytes <= self.limit
 
     def _rank(self) -> list[Slot]:
-        """The best victim last. One that is still on its way would have to be waited for."""
+        """The held slots, best victim last. One that is being copied would cost a wait."""
         distance = self._forecast.distance
         horizon = self._forecast.horizon
         return sorted(
@@ -376,5 +375,5 @@ def _is_busy(slot: Slot) -> bool:
 
 
 def _without_traceback(error: BaseException) -> BaseException:
-    """The transfer keeps the original, whose traceback would keep the caller's tensors alive."""
+    """A copy of the error. The transfer keeps the original, whose traceback would keep tensors."""
     return type(error)(*error.args) if isinstance(error, SwapError) else error

@@ -65,7 +65,7 @@ class CopyWorkers:
                 self._waiting.appendleft(transfer)
 
     def cancel(self, transfer: Transfer) -> None:
-        """Unless it has started."""
+        """Cancels the transfer, unless it has started."""
         with self._news:
             if transfer not in self._waiting:
                 return

@@ -42,14 +42,14 @@ class Address:
 
 
 def address_of(storage: PagedStorage) -> Any:
-    """A real one inside `resident`."""
+    """The storage's `Address`, or inside `resident` its real one."""
     if isinstance(storage.location, Resident):
         return storage.location.memory.data_ptr()
     return Address(id(storage), 0, storage.name)
 
 
 class OpaqueStorage(torch.UntypedStorage):
-    """Has a size and an identity. torch's own methods would follow its null pointer."""
+    """A storage with only a size and an identity. torch's methods would follow its null pointer."""
 
     paged: PagedStorage
 

@@ -7,7 +7,6 @@ results of `Module.to`, and autocast's casts.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from swapstore.paging.ops.foreach import one_by_one
 from swapstore.paging.ops.operands import (
     Args,
     Call,
+    Handler,
     Kwargs,
     cannot_resize,
     map_tensors,
@@ -46,7 +46,6 @@ from swapstore.paging.tensor import (
 )
 from swapstore.store import signals
 
-Handler = Callable[[Operator, Args, Kwargs], Any]
 aten = torch.ops.aten
 
 
@@ -81,7 +80,7 @@ def dispatch(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _handler_for(operator: Operator) -> Handler:
-    """A few operators, such as RMS norm, are composite on some devices and fused on others."""
+    """Chooses the handler. A few operators, like RMS norm, are composite on only some devices."""
     kinds = {kind: internals.is_composite(operator, kind) for kind in ("cpu", *BACKENDS)}
     if len(set(kinds.values())) == 1:
         return _handler_on("cpu", operator)
@@ -157,7 +156,7 @@ def _compute(
 
 
 def _compute_on_placeholders(call: Call, paged: list[PagedTensor]) -> Any:
-    """It runs where it can, so that the random generators keep step with rank 0's."""
+    """Runs a call on placeholders where it can, to keep random generators in step with rank 0."""
     written = call.written()
     forgetful = [t._storage for t in written if is_paged(t) and t._storage.location.placeholder]
     unreadable = [p for t in paged if (p := t._storage.location.placeholder) and not p.is_readable]
@@ -196,7 +195,7 @@ def _wrap_view(plain: Tensor, storage: PagedStorage) -> PagedTensor:
 
 
 def _copy_in_shards(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """FSDP names all of a layer's shards at once, and they need not fit in the pool together."""
+    """FSDP's copy before an all-gather, a shard at a time: they need not fit the pool together."""
     shards, gathered, sizes, count, rank = args
     own = gathered.narrow(0, count * rank, count)
     for place, shard in zip(own.split(sizes), shards, strict=True):
@@ -295,7 +294,7 @@ def _copy(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> A
 
 
 def _assign(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """A copy between the pool and a device has to block, or it could outlast its lease."""
+    """`copy_`. Between the pool and a device it has to block, or it could outlast its lease."""
     target, source = args[:2]
     on_demand = is_paged(source) and isinstance(source._storage.location, OnDemand)
     if not (on_demand and source.shape == target.shape):
@@ -307,14 +306,14 @@ def _assign(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) ->
 
 
 def _is_autocast(source: PagedTensor, layout: Tensor, device: torch.device | None) -> bool:
-    """Autocast keeps each weight's cast until it exits, and autograd keeps it until backward."""
+    """Whether this is autocast's cast of a weight, which it and then autograd would keep."""
     lowered = layout.dtype == torch.get_autocast_dtype(source.device.type) != source.dtype
     stays = device in (None, source.device)
     return lowered and stays and source.dim() > 1 and internals.in_autocast()
 
 
 def _product(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Factored optimizers rebuild each weight's statistics as an outer product, and keep them."""
+    """`mm` and `bmm`. Outer products may be paged: factored optimizers keep one per weight."""
     result = compute(operator, args, kwargs)
     return _page_result(args[0], result) if args[0].shape[-1] == 1 else result
 
@@ -329,7 +328,7 @@ def _reduce_sparse_product(compute: Handler, operator: Operator, args: Args, kwa
 
 
 def _through_copies(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Solvers may conjugate an `out=` by setting its flag, which a stand-in would not pass on."""
+    """Runs a solver on copies of `out=`. It may set a conjugate flag, which a stand-in loses."""
     written = {name for _, name in internals.written_arguments(operator)}
     outs = {name: out for name, out in kwargs.items() if name in written and is_paged(out)}
     copies = {name: ordinary_copy(out, out.device) for name, out in outs.items()}
@@ -351,7 +350,7 @@ def _zero(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> A
 
 
 def _scale(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Scaling a gradient, as clipping does, is put off: our Adam gets it for nothing."""
+    """`mul_`. Scaling a gradient, as clipping does, is put off: our Adam gets it for nothing."""
     target, factor = args
     if type(factor) is Tensor and not factor.dim() and factor.dtype == torch.float32:
         factor = factor.item()

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from swapstore import internals
 from swapstore.internals import Operator
-from swapstore.paging.ops.operands import Args, Call, Kwargs, map_tensors, tensors_in
+from swapstore.paging.ops.operands import Args, Call, Handler, Kwargs, map_tensors, tensors_in
 from swapstore.paging.tensor import is_paged
 
 aten = torch.ops.aten
+
+# Given an item's paged operand and its result, it decides where that result lives.
+PageResult = Callable[[Tensor, Tensor], Tensor]
 
 # Alone, these can do without I/O.
 _SINGLE_FORMS = {
@@ -25,13 +28,9 @@ _SINGLE_FORMS = {
 
 
 def one_by_one(
-    compute: Callable[[Operator, Args, Kwargs], Any],
-    page_result: Callable[[Tensor, Tensor], Tensor],
-    operator: Operator,
-    args: Args,
-    kwargs: Kwargs,
+    compute: Handler, page_result: PageResult, operator: Operator, args: Args, kwargs: Kwargs
 ) -> Any:
-    """`page_result(source, result)` decides where each item's result lives."""
+    """Runs the operator through `compute` once for each item of its lists."""
     result = _split(compute, page_result, operator, args, kwargs)
     # The foreach kernels count their own writes, but saw only stand-ins. The fused ones never do.
     if internals.name_of(operator).startswith("aten::_foreach_"):
@@ -41,11 +40,7 @@ def one_by_one(
 
 
 def _split(
-    compute: Callable[[Operator, Args, Kwargs], Any],
-    page_result: Callable[[Tensor, Tensor], Tensor],
-    operator: Operator,
-    args: Args,
-    kwargs: Kwargs,
+    compute: Handler, page_result: PageResult, operator: Operator, args: Args, kwargs: Kwargs
 ) -> Any:
     names = internals.argument_names(operator)
     lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
@@ -69,10 +64,8 @@ def _split(
         item_args = [item(name, value, index) for name, value in zip(names, args, strict=False)]
         item_kwargs = {name: item(name, value, index) for name, value in kwargs.items()}
         result = compute(operator, item_args, item_kwargs)
-        if (
-            result is not None
-            and (source := next(filter(is_paged, tensors_in(item_args)), None)) is not None
-        ):
+        source = None if result is None else next(filter(is_paged, tensors_in(item_args)), None)
+        if source is not None:
             result = map_tensors(functools.partial(page_result, source), result)
         results.append(result)
     if results[0] is None:

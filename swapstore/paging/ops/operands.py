@@ -21,6 +21,7 @@ from swapstore.store.budget import with_staging
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
+Handler = Callable[[internals.Operator, Args, Kwargs], Any]
 
 
 class Call(NamedTuple):
@@ -44,7 +45,7 @@ class Call(NamedTuple):
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Operators nest no deeper than lists of lists, so this beats a general pytree walk."""
+    """The tensors among the values. They nest only in lists, so this beats a pytree walk."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -183,7 +184,7 @@ def run_on_copies(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
 
 
 def new_bytes_for(storage: PagedStorage, count: int) -> Tensor:
-    """On the storage's device, outside any budget."""
+    """New memory on the storage's device, outside any budget."""
     tiers = [storage.tier] if storage.tier else []
     memory: Tensor = retry_out_of_memory(
         tiers, lambda: new_bytes(count, storage.device), lambda: True
@@ -202,7 +203,7 @@ def _in_pool(tensor: PagedTensor, offset: int) -> Tensor:
 
 
 def _run(call: Call, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> Any:
-    """`paged` lists the call's paged operands in order, and `reals` their stand-ins."""
+    """Runs the call with `reals` standing in for `paged`, its paged operands in order."""
     remaining = iter(reals)
     operator, args, kwargs, writes, _ = call.replacing(
         lambda tensor: next(remaining) if isinstance(tensor, PagedTensor) else tensor

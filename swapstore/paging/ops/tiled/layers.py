@@ -111,7 +111,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 
 def _product(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
-    """A tied output head is often written `hidden @ weight.T`."""
+    """`matmul`, which tiles `hidden @ weight.T`, as a tied output head is often written."""
     if len(args) == 2 and not kwargs and all(isinstance(value, Tensor) for value in args):
         inputs, transposed = args
         if inputs.dim() and transposed.dim() == 2 and _needs_tiles(transposed.t()):

@@ -107,11 +107,8 @@ def _run_compact(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
         return run_on_copies(call, paged, limit)
     copies = {id(t): torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in paged}
     for tensor in paged:
-        _map(
-            Call(aten.copy_.default, (copies[id(tensor)], tensor), {}, [(0, "self")]),
-            [tensor],
-            limit,
-        )
+        gather = Call(aten.copy_.default, (copies[id(tensor)], tensor), {}, [(0, "self")])
+        _map(gather, [tensor], limit)
     operator, args, kwargs, *_ = call.replacing(lambda tensor: copies.get(id(tensor), tensor))
     result = operator(*args, **kwargs)
     written = {id(copies[id(t)]): t.copy_(copies[id(t)]) for t in call.written() if is_paged(t)}
@@ -170,7 +167,7 @@ def _overlap(written: Sequence[Tensor], paged: Sequence[PagedTensor]) -> bool:
 
 
 def _new_result(call: Call, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """Laid out as torch would: like the first operand that is not broadcast."""
+    """An empty result, laid out as torch would: like the first operand that is not broadcast."""
     whole = [t for t in call.tensors() if t.shape == shape and not _repeats(t)]
     layout = torch.empty(shape, dtype=dtype, device="meta")
     if whole:

@@ -49,7 +49,7 @@ def reduce_in_tiles(call: Call) -> Tensor:
         return _reduce_each_tile(tensor, dims, reduce)
 
     def widened(tile: Tensor) -> Tensor:
-        """So that a 16-bit result is rounded once, at the end."""
+        """The tile in at least 32 bits, so that a 16-bit result is rounded only at the end."""
         tile = tile.to(given.get("dtype") or tile.dtype)
         return tile.float() if tile.dtype in (torch.float16, torch.bfloat16) else tile
 
@@ -76,7 +76,7 @@ def reduce_in_tiles(call: Call) -> Tensor:
 def _reduce_each_tile(
     tensor: PagedTensor, dims: list[int], reduce: Callable[[Tensor, Tile], Tensor]
 ) -> Tensor:
-    """Along each of `dims`, the result has one entry per tile."""
+    """Joins the tiles' reductions, with one entry per tile along each of `dims`."""
     cuts = cuts_of(tensor)
     shape = [len(cuts[dim]) if dim in dims else size for dim, size in enumerate(tensor.shape)]
     results = None

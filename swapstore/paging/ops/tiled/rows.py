@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from swapstore.internals import Operator
-from swapstore.paging.layouts import TILE_BYTES
+from swapstore.paging.layouts import TILE_BYTES, is_flat
 from swapstore.paging.ops.operands import Call, new_bytes_for
 from swapstore.paging.tensor import PagedTensor, alias_like, is_paged
 
@@ -19,14 +19,7 @@ _ROWS_READ_SINGLY = 16  # more than this from one tile, and reading the stretch 
 
 def has_rows(tensor: Tensor) -> bool:
     """Whether it is a paged matrix whose bytes are its rows, in order."""
-    plain = not (tensor.is_conj() or tensor.is_neg())
-    return (
-        is_paged(tensor)
-        and tensor.dim() == 2
-        and tensor.is_contiguous()
-        and plain
-        and tensor.numel() > 0
-    )
+    return is_paged(tensor) and tensor.dim() == 2 and is_flat(tensor) and tensor.numel() > 0
 
 
 def row_tiles(matrix: Tensor) -> Iterator[tuple[int, int]]:
