@@ -3,55 +3,36 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from swapstore.errors import BudgetError, ConfigError, CorruptionError, StorageError, SwapError
+from swapstore.errors import BudgetError as BudgetError
+from swapstore.errors import ConfigError as ConfigError
+from swapstore.errors import CorruptionError as CorruptionError
+from swapstore.errors import StorageError as StorageError
+from swapstore.errors import SwapError as SwapError
 
 if TYPE_CHECKING:
-    from swapstore.checkpoint import export_weights, load_checkpoint, save_checkpoint
-    from swapstore.engine import (
-        DeepSpeedEngine,
-        add_config_arguments,
-        checkpointing,
-        init_distributed,
-        initialize,
-        load_config,
-        zero,
-    )
-    from swapstore.metrics import start_metrics_server
-    from swapstore.optim import Adam, AdamW, clip_grad_norm_
-    from swapstore.paging import building, materialize, offload, offload_activations, resident
-    from swapstore.service import connect
-    from swapstore.store import Store
+    from swapstore.checkpoint import export_weights as export_weights
+    from swapstore.checkpoint import load_checkpoint as load_checkpoint
+    from swapstore.checkpoint import save_checkpoint as save_checkpoint
+    from swapstore.engine import DeepSpeedEngine as DeepSpeedEngine
+    from swapstore.engine import add_config_arguments as add_config_arguments
+    from swapstore.engine import checkpointing as checkpointing
+    from swapstore.engine import init_distributed as init_distributed
+    from swapstore.engine import initialize as initialize
+    from swapstore.engine import load_config as load_config
+    from swapstore.engine import zero as zero
+    from swapstore.metrics import start_metrics_server as start_metrics_server
+    from swapstore.optim import Adam as Adam
+    from swapstore.optim import AdamW as AdamW
+    from swapstore.optim import clip_grad_norm_ as clip_grad_norm_
+    from swapstore.paging import building as building
+    from swapstore.paging import materialize as materialize
+    from swapstore.paging import offload as offload
+    from swapstore.paging import offload_activations as offload_activations
+    from swapstore.paging import resident as resident
+    from swapstore.service import connect as connect
+    from swapstore.store import Store as Store
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "Adam",
-    "AdamW",
-    "BudgetError",
-    "ConfigError",
-    "CorruptionError",
-    "DeepSpeedEngine",
-    "StorageError",
-    "Store",
-    "SwapError",
-    "add_config_arguments",
-    "building",
-    "checkpointing",
-    "clip_grad_norm_",
-    "connect",
-    "export_weights",
-    "init_distributed",
-    "initialize",
-    "load_checkpoint",
-    "load_config",
-    "materialize",
-    "offload",
-    "offload_activations",
-    "resident",
-    "save_checkpoint",
-    "start_metrics_server",
-    "zero",
-]
 
 # These need torch, which takes seconds to import, so they are loaded on first use.
 _PACKAGES = {
@@ -71,6 +52,8 @@ _PACKAGES = {
     "service": ("connect",),
     "store": ("Store",),
 }
+__all__ = ["BudgetError", "ConfigError", "CorruptionError", "StorageError", "SwapError"]
+__all__ += [name for names in _PACKAGES.values() for name in names]
 _INSTEAD = {
     "comm": "torch.distributed",
     "get_accelerator": "torch.accelerator",
