@@ -18,6 +18,7 @@ COMPILER = shlex.split(os.environ.get("CC", "cc"))
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
 EXTENSIONS = {"aio": "aio", "adam": "kernels"}  # folder of native/: package
 TESTS = ["tests/aio", "tests/optim/test_kernel.py", "tests/store/test_blocks.py"]
+TESTS += ["tests/store/test_rules.py"]
 
 
 def build() -> None:

@@ -11,6 +11,7 @@
 #include <time.h>
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 struct transfer {
     struct sw_request request; /* first, so that a request is also its transfer */
@@ -22,7 +23,9 @@ struct transfer {
 struct chunk {
     struct sw_job *job;
     uint64_t first, end;
-    char *memory[SW_MAX_OPERANDS];
+    uint64_t shared_end; /* of the chunks that share a page with it, and follow in its place */
+    char *memory[SW_MAX_OPERANDS]; /* of the page that holds element `first` */
+    char *slots[SW_MAX_OPERANDS];
     struct transfer transfers[SW_MAX_OPERANDS];
     unsigned outstanding;
     struct chunk *next;
@@ -83,7 +86,7 @@ static bool remove_job(struct job_list *list, struct sw_job *job) {
 }
 
 static struct job_list *queue_of(struct sw_pipeline *pipeline, const struct sw_job *job) {
-    return &pipeline->waiting[job->staged_operands > 0];
+    return &pipeline->waiting[job->staging_slots > 0];
 }
 
 /* Where byte `at` of an operand lies on disk. */
@@ -115,9 +118,8 @@ static void finish_job(struct sw_pipeline *pipeline, struct sw_job *job) {
 
 static void retire(struct sw_pipeline *pipeline, struct chunk *chunk) {
     struct sw_job *job = chunk->job;
-    for (unsigned i = 0; i < job->operand_count; i++)
-        if (!job->operands[i].memory)
-            pipeline->spare_slots[pipeline->spare_slot_count++] = chunk->memory[i];
+    for (unsigned i = 0; i < job->staging_slots; i++)
+        pipeline->spare_slots[pipeline->spare_slot_count++] = chunk->slots[i];
     chunk->next = pipeline->spare_chunks;
     pipeline->spare_chunks = chunk;
     if (--pipeline->active_chunks == 0 && pipeline->stopping)
@@ -141,8 +143,10 @@ static bool request(struct sw_pipeline *pipeline, struct chunk *chunk, uint32_t 
     const struct sw_job *job = chunk->job;
     for (unsigned i = 0; i < job->operand_count; i++) {
         const struct sw_operand *operand = &job->operands[i];
-        uint64_t from = chunk->first * operand->width, to = chunk->end * operand->width;
-        if (!(operand->flags & stage) ||
+        struct sw_range pages = sw_pages_of(job, operand, chunk->first, chunk->end,
+                                            settings->page_size, stage == SW_READ);
+        uint64_t from = pages.from, to = pages.to;
+        if (!(operand->flags & stage) || from == to ||
             (stage == SW_READ && !ever_written(operand, from, to, settings->page_size)))
             continue;
         struct transfer *transfer = &chunk->transfers[i];
@@ -166,10 +170,20 @@ static bool request(struct sw_pipeline *pipeline, struct chunk *chunk, uint32_t 
     return chunk->outstanding > 0;
 }
 
+static void begin_at(struct sw_pipeline *pipeline, struct chunk *chunk, uint64_t first,
+                     struct batch *batch);
+
+static void after_writing(struct sw_pipeline *pipeline, struct chunk *chunk, struct batch *batch) {
+    if (chunk->end == chunk->shared_end || chunk->job->error || pipeline->stopping)
+        retire(pipeline, chunk);
+    else
+        begin_at(pipeline, chunk, chunk->end, batch);
+}
+
 static void after_computing(struct sw_pipeline *pipeline, struct chunk *chunk,
                             struct batch *batch) {
     if (chunk->job->error || pipeline->stopping || !request(pipeline, chunk, SW_WRITE, batch))
-        retire(pipeline, chunk);
+        after_writing(pipeline, chunk, batch);
 }
 
 static void after_reading(struct sw_pipeline *pipeline, struct chunk *chunk, struct batch *batch) {
@@ -191,36 +205,47 @@ static void after_reading(struct sw_pipeline *pipeline, struct chunk *chunk, str
     pthread_cond_signal(&pipeline->work);
 }
 
-static void start_chunk(struct sw_pipeline *pipeline, struct sw_job *job, struct batch *batch) {
-    uint32_t widest = 1;
-    for (unsigned i = 0; i < job->operand_count; i++)
-        widest = job->operands[i].width > widest ? job->operands[i].width : widest;
-    uint64_t elements = pipeline->settings.request_size / widest;
+static void begin_at(struct sw_pipeline *pipeline, struct chunk *chunk, uint64_t first,
+                     struct batch *batch) {
+    const struct sw_settings *settings = &pipeline->settings;
+    const struct sw_job *job = chunk->job;
+    chunk->first = first;
+    chunk->end = MIN(chunk->shared_end, first + job->chunk_elements);
+    for (unsigned i = 0, staged = 0; i < job->operand_count; i++) {
+        const struct sw_operand *operand = &job->operands[i];
+        if (operand->memory) {
+            chunk->memory[i] =
+                (char *)operand->memory + sw_page_of(operand, first, settings->page_size);
+        } else {
+            chunk->memory[i] = chunk->slots[staged / job->operands_per_slot] +
+                               staged % job->operands_per_slot * (settings->request_size / 2);
+            staged++;
+        }
+    }
+    if (!request(pipeline, chunk, SW_READ, batch))
+        after_reading(pipeline, chunk, batch);
+}
 
+static void start_chunk(struct sw_pipeline *pipeline, struct sw_job *job, struct batch *batch) {
+    uint64_t first = job->cursor, elements = MAX(job->chunk_elements, job->page_elements);
     struct chunk *chunk = pipeline->spare_chunks;
     pipeline->spare_chunks = chunk->next;
     pipeline->active_chunks++;
     job->active_chunks++;
     chunk->job = job;
-    chunk->first = job->cursor;
-    chunk->end = job->cursor = MIN(job->end, (job->cursor / elements + 1) * elements);
+    chunk->shared_end = job->cursor = MIN(job->end, (first / elements + 1) * elements);
     if (job->cursor == job->end)
         remove_job(queue_of(pipeline, job), job);
-    for (unsigned i = 0; i < job->operand_count; i++) {
-        const struct sw_operand *operand = &job->operands[i];
-        chunk->memory[i] = operand->memory
-                               ? (char *)operand->memory + chunk->first * operand->width
-                               : pipeline->spare_slots[--pipeline->spare_slot_count];
-    }
-    if (!request(pipeline, chunk, SW_READ, batch))
-        after_reading(pipeline, chunk, batch);
+    for (unsigned i = 0; i < job->staging_slots; i++)
+        chunk->slots[i] = pipeline->spare_slots[--pipeline->spare_slot_count];
+    begin_at(pipeline, chunk, first, batch);
 }
 
 /* Starts all that can start, releases the lock, and submits the batch. */
 static void proceed_and_unlock(struct sw_pipeline *pipeline, struct batch *batch) {
     while (pipeline->spare_chunks && !pipeline->stopping) {
         struct sw_job *direct = pipeline->waiting[0].head, *staged = pipeline->waiting[1].head;
-        if (staged && staged->staged_operands > pipeline->spare_slot_count)
+        if (staged && staged->staging_slots > pipeline->spare_slot_count)
             staged = NULL;
         struct sw_job *job = direct && (!staged || direct->urgent) ? direct : staged;
         if (!job)
@@ -258,10 +283,11 @@ static void request_completed(void *context, struct sw_request *request) {
     note_latency(counters, request->write, now - transfer->since);
     if (request->error)
         fail(pipeline, chunk->job, request->error, operand,
-             chunk->first * chunk->job->operands[operand].width, request->write);
+             sw_page_of(&chunk->job->operands[operand], chunk->first, pipeline->settings.page_size),
+             request->write);
     if (--chunk->outstanding == 0) {
         if (request->write)
-            retire(pipeline, chunk);
+            after_writing(pipeline, chunk, &batch);
         else
             after_reading(pipeline, chunk, &batch);
     }
@@ -343,12 +369,26 @@ const struct sw_counters *sw_pipeline_counters(struct sw_pipeline *pipeline) {
     return &pipeline->counters;
 }
 
+/* Chooses the size of the job's chunks, and counts the staging buffers that each needs. */
+static void divide(const struct sw_settings *settings, struct sw_job *job) {
+    unsigned staged = 0;
+    job->page_elements = 0;
+    for (unsigned i = 0; i < job->operand_count; i++) {
+        const struct sw_operand *operand = &job->operands[i];
+        uint64_t elements = (uint64_t)(settings->page_size / operand->width) * operand->block;
+        job->page_elements = MAX(job->page_elements, elements);
+        staged += !operand->memory;
+    }
+    job->operands_per_slot = staged > settings->staging_slots ? 2 : 1;
+    job->staging_slots = (staged + job->operands_per_slot - 1) / job->operands_per_slot;
+    job->chunk_elements = sw_elements_within(job, settings->request_size / job->operands_per_slot);
+}
+
 void sw_pipeline_submit(struct sw_pipeline *pipeline, struct sw_job *job) {
     job->error = 0;
     job->cursor = job->first;
-    job->active_chunks = job->staged_operands = 0;
-    for (unsigned i = 0; i < job->operand_count; i++)
-        job->staged_operands += !job->operands[i].memory;
+    job->active_chunks = 0;
+    divide(&pipeline->settings, job);
 
     struct batch batch = {0};
     pthread_mutex_lock(&pipeline->lock);

@@ -1,9 +1,13 @@
 /* A pipeline runs jobs: read, verify, run a kernel, checksum, write. Each stage is optional.
  *
- * A job covers a range of elements in up to six operands. It is cut into chunks, each at most one
- * *request* (one read or write) of every operand, and many chunks are at different stages at once. An
- * operand without memory of its own passes through the staging buffers. Checksums are kept per
+ * A job covers a range of elements in several operands. It is cut into *chunks*, each at most one
+ * *request* (one read or write) of every operand, and many chunks are at different stages at once.
+ * An operand without memory of its own passes through the staging buffers. Checksums are kept per
  * *page*, which is small enough that verifying, computing and summing share one trip to RAM.
+ *
+ * Operands move in whole pages. One page of a narrow operand, such as an array of scales, may go
+ * with several chunks. Those then run one after the other in the same staging buffers: the first
+ * reads the page, and the last writes it.
  *
  * Ownership: the caller owns a job and all it points to, and leaves them alone from submission
  * until sw_pipeline_reap returns the job or sw_pipeline_stop returns.
@@ -17,7 +21,9 @@
 #include <stdint.h>
 
 /* cffi: begin */
-enum { SW_MAX_OPERANDS = 6, SW_MAX_DRIVES = 64, SW_DRIVE_SHIFT = 56 };
+enum { SW_MAX_DRIVES = 64, SW_DRIVE_SHIFT = 56 };
+/* Two operands can share a staging buffer, so the fewest buffers serve any job. */
+enum { SW_MIN_STAGING_SLOTS = 6, SW_MAX_OPERANDS = 12 };
 
 enum {
     SW_READ = 1, /* read and verify first; a page whose checksum is 0 holds zeros instead */
@@ -29,11 +35,15 @@ struct sw_operand {
     uintptr_t memory; /* the operand's first byte, aligned if it is read or written; 0 to stage */
     uintptr_t places; /* uint64_t per request: drive << SW_DRIVE_SHIFT | file offset */
     uintptr_t sums;   /* uint32_t per page */
-    uint32_t width;   /* bytes per element; within a job, the widest is at most twice the least */
+    /* `width` bytes go with each `block` elements, and with a last block that is not full. Both are
+     * powers of two, and the job's largest block fits in a page of each operand. A job's only
+     * operand may have any width up to a page, if it has memory and no flags. */
+    uint32_t width, block;
     uint32_t flags;
 };
 
-/* Called from several threads at once; `operands` point at element `first`. */
+/* Called from several threads at once; `operands` point at element `first`, which starts a block
+ * of each. So does `first + count`, unless it is the job's end. */
 typedef void (*sw_kernel)(const void *arguments, void *const *operands, uint64_t first,
                           uint64_t count);
 
@@ -55,8 +65,8 @@ struct sw_job {
 
     /* The pipeline's own. */
     struct sw_job *next;
-    uint64_t cursor;
-    uint32_t active_chunks, staged_operands;
+    uint64_t cursor, chunk_elements, page_elements; /* the last in the narrowest operand */
+    uint32_t active_chunks, staging_slots, operands_per_slot;
 };
 
 struct sw_settings {
@@ -64,7 +74,7 @@ struct sw_settings {
     int fds[SW_MAX_DRIVES];
     uint32_t drive_count, queue_depth, workers;
     uint32_t alignment, page_size, request_size; /* powers of two; a request is two pages or more */
-    uintptr_t staging; /* `staging_slots` requests: at least SW_MAX_OPERANDS, or none */
+    uintptr_t staging; /* `staging_slots` requests: SW_MIN_STAGING_SLOTS or more, or none */
     uint32_t staging_slots;
     uint32_t padding; /* after each of them; a multiple of the alignment */
 };

@@ -21,6 +21,7 @@ READ: int = lib.SW_READ
 SUM: int = lib.SW_SUM
 WRITE: int = lib.SW_WRITE
 MAX_OPERANDS: int = lib.SW_MAX_OPERANDS
+MIN_STAGING_SLOTS: int = lib.SW_MIN_STAGING_SLOTS
 MAX_DRIVES: int = lib.SW_MAX_DRIVES
 DRIVE_SHIFT: int = lib.SW_DRIVE_SHIFT
 LEAST_LATENCY_SECONDS: float = lib.SW_LEAST_LATENCY_NS / 1e9
@@ -29,8 +30,8 @@ LEAST_LATENCY_SECONDS: float = lib.SW_LEAST_LATENCY_NS / 1e9
 LIBAIO_NAMES = ["libaio.so.1", "libaio.so.1t64"]
 _REAP_BATCH = 256
 
-# A struct sw_operand: the addresses of memory, places and sums; then width and flags.
-Operand = tuple[int, int, int, int, int]
+# A struct sw_operand: the addresses of memory, places and sums; then width, block and flags.
+Operand = tuple[int, int, int, int, int, int]
 Job = Any
 
 
@@ -42,7 +43,7 @@ class Geometry:
     staging_slots: int
     queue_depth: int
     # Left after large buffers. On huge pages, operands at equal offsets from a power of two fight
-    # over the same cache sets and memory banks, which halves the Adam kernel's speed.
+    # over the same cache sets and memory banks, which halves an update's speed.
     padding: int = 0
 
     @property
@@ -149,7 +150,7 @@ class Pipeline:
         table = ffi.new(
             "struct sw_call[]", [(k.function, k.arguments, *rest) for k, *rest in calls]
         )
-        operand = int(ffi.cast("uintptr_t", table)), 0, 0, ffi.sizeof("struct sw_call"), 0
+        operand = int(ffi.cast("uintptr_t", table)), 0, 0, ffi.sizeof("struct sw_call"), 1, 0
         kernel = Kernel(_BATCH, 0, (table, calls))
         return self.submit([operand], 0, len(calls), finished, kernel, urgent)
 

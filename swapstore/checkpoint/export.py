@@ -20,7 +20,7 @@ from swapstore.checkpoint.workers import needing_memory
 from swapstore.distributed.gathering import gathered
 from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError
-from swapstore.optim import Adam
+from swapstore.optim.base import RuleOptimizer, standalone_state
 from swapstore.optim.state import master_of
 from swapstore.paging import identity_of, is_paged, paged_zeros
 from swapstore.paging.files import tensorfile
@@ -139,8 +139,8 @@ def _write_folder(
 
 
 def _masters(optimizer: Optimizer | None, tensor: Tensor) -> Mapping[str, Any]:
-    if isinstance(optimizer, Adam) and tensor in optimizer.state:
-        return {name: local_of(v) for name, v in optimizer._standalone_state(tensor).items()}
+    if isinstance(optimizer, RuleOptimizer) and tensor in optimizer.state:
+        return {name: local_of(v) for name, v in standalone_state(optimizer, tensor).items()}
     return {}
 
 

@@ -19,8 +19,7 @@ from swapstore.checkpoint.values import Path, decode, tensor_key
 from swapstore.checkpoint.workers import needing_memory
 from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, SwapError, first_few
-from swapstore.optim import Adam
-from swapstore.optim.adam import all_parameters
+from swapstore.optim.base import RuleOptimizer, all_parameters, expect_new_weights
 from swapstore.paging import identity_of
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.store import signals
@@ -76,8 +75,8 @@ def load(
                 values = plan.decode()
                 check_extra(values["extra"])
         with ranks.fail_together():
-            if isinstance(optimizer, Adam):
-                optimizer._expect_new_weights()
+            if isinstance(optimizer, RuleOptimizer):
+                expect_new_weights(optimizer)
             overwriting.enter_context(targets.overwriting())
             reader.read(again, targets.live, workers)
             with _installing(reader.path):

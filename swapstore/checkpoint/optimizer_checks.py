@@ -1,6 +1,5 @@
 """Checks a saved optimizer `state_dict` before anything is loaded. Each check raises ValueError."""
 
-import inspect
 from numbers import Real
 from typing import Any
 
@@ -11,52 +10,50 @@ from torch.optim import Optimizer
 
 from swapstore import internals
 from swapstore.checkpoint.optimizers import by_index, kind_of
-from swapstore.optim import Adam, AdamW
-from swapstore.optim.adam import all_parameters
-from swapstore.optim.remainders import FINGERPRINT
-from swapstore.optim.state import MASTERS, MAXIMUM, MOMENTS
+from swapstore.kernels.rules import Array
+from swapstore.optim.base import RuleOptimizer, all_parameters, state_arrays
+from swapstore.optim.state import FINGERPRINT, MASTER_NAMES, dtype_name, shape_of
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 # What each of torch's optimizers keeps beside `step`, once a parameter has had one.
 _STATE = {
     "Adadelta": ("square_avg", "acc_delta"),
     "Adafactor": (),
     "Adagrad": ("sum",),
-    "Adam": MOMENTS,
+    "Adam": _MOMENTS,
     "Adamax": ("exp_avg", "exp_inf"),
-    "AdamW": MOMENTS,
+    "AdamW": _MOMENTS,
     "ASGD": ("eta", "mu", "ax"),
-    "NAdam": (*MOMENTS, "mu_product"),
-    "RAdam": MOMENTS,
+    "NAdam": (*_MOMENTS, "mu_product"),
+    "RAdam": _MOMENTS,
     "RMSprop": ("square_avg",),
     "Rprop": ("prev", "step_size"),
-    "SparseAdam": MOMENTS,
+    "SparseAdam": _MOMENTS,
 }
 _NUMBERS = {"step", "eta", "mu", "mu_product", FINGERPRINT}
-_MASTERS = {name for name, _ in MASTERS.values()}
-_PER_ELEMENT = {MAXIMUM, "grad_avg", "momentum_buffer", "variance"}.union(
-    _MASTERS, *_STATE.values()
-)
+_OPTIONAL = {"max_exp_avg_sq", "grad_avg", "momentum_buffer", "variance"}
+_PER_ELEMENT = _OPTIONAL.union(MASTER_NAMES, *_STATE.values())
 _REAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def check(state_dict: Any, optimizer: Optimizer) -> None:
-    """As far as the optimizer is known: one that loads in a way of its own has to judge itself."""
+    """Checks what is known of the optimizer. One that loads in its own way has to judge itself."""
     cls = type(optimizer)
-    usual = cls.load_state_dict in (Optimizer.load_state_dict, Adam.load_state_dict)
+    usual = cls.load_state_dict in (Optimizer.load_state_dict, RuleOptimizer.load_state_dict)
     if not usual or internals.has_load_pre_hooks(optimizer):
         return
     _check_layout(state_dict, optimizer)
     kind = kind_of(optimizer)
-    if cls not in (Adam, AdamW, getattr(torch.optim, kind, None)):
+    if cls is not getattr(torch.optim, kind, None) and not cls.__module__.startswith("swapstore."):
         return
-    settings = inspect.signature(getattr(torch.optim, kind)).parameters.keys() - {"params"}
+    arrays = state_arrays(optimizer) if isinstance(optimizer, RuleOptimizer) else {}
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
-        for name in settings & group.keys():
+        for name in optimizer.defaults.keys() & group.keys():
             if not _can_replace(saved.get(name), group[name], name):
                 raise ValueError(f"the optimizer's {name} is {saved.get(name)!r:.40}")
     for index, parameter in by_index(state_dict, optimizer).items():
         if state := state_dict["state"].get(index):
-            _check_state(state, parameter, kind)
+            _check_state(state, parameter, kind, {a.name: a for a in arrays.get(parameter, ())})
 
 
 def _check_layout(state_dict: Any, optimizer: Optimizer) -> None:
@@ -72,7 +69,9 @@ def _check_layout(state_dict: Any, optimizer: Optimizer) -> None:
         raise ValueError("the optimizer's state is not numbered like its parameters")
     for index in known & states.keys():
         _refuse_arrays(states[index])
-        if not isinstance(states[index], dict) and isinstance(optimizer, torch.optim.Adam):
+        if not isinstance(states[index], dict) and isinstance(
+            optimizer, torch.optim.Adam | RuleOptimizer
+        ):
             raise ValueError("the state of a parameter is not a dict")
 
 
@@ -105,31 +104,35 @@ def _is_number(value: object) -> bool:
     return value.bit_length() < 64 if isinstance(value, int) else isinstance(value, Real | np.bool_)
 
 
-def _check_state(state: dict[Any, Any], parameter: Tensor, kind: str) -> None:
+def _check_state(
+    state: dict[Any, Any], parameter: Tensor, kind: str, arrays: dict[str, Array]
+) -> None:
+    """Checks one parameter's state, against its rule's `arrays` if the optimizer is ours."""
     for name, value in state.items():
-        if not _fits(name, value, parameter):
+        if not _fits(name, value, parameter, arrays.get(name)):
             raise ValueError(f"the optimizer's {name} does not fit its parameter")
-    if kind in _STATE:
+    if arrays or kind in _STATE:
         if not float(state["step"]) >= 0:
             raise ValueError("the optimizer's step is not a count")
-        needed = _STATE[kind]
+        needed = tuple(a.name for a in arrays.values() if not a.optional) or _STATE.get(kind, ())
         if kind == "Adafactor":
             needed = ("row_var", "col_var") if parameter.dim() > 1 else ("variance",)
         if state["step"] and (missing := [name for name in needed if name not in state]):
             raise ValueError(f"the optimizer's state lacks {missing[0]}")
 
 
-def _fits(name: object, value: object, parameter: Tensor) -> bool:
+def _fits(name: object, value: object, parameter: Tensor, array: Array | None) -> bool:
     if name in _NUMBERS:
         return _is_number(value)
-    shape = list(parameter.shape)
+    shape = list(shape_of(array, parameter) if array else parameter.shape)
     if name in ("row_var", "col_var"):
         shape[-1 if name == "row_var" else -2] = 1
-    elif name not in _PER_ELEMENT or (name == "momentum_buffer" and value is None):
+    elif not (array or name in _PER_ELEMENT) or (name == "momentum_buffer" and value is None):
         return True
     if not isinstance(value, Tensor) or list(value.shape) != shape:
         return False
     if value.is_sparse and name != "momentum_buffer":
         return False
     usable = value.is_complex() if parameter.is_complex() else value.dtype in _REAL
-    return usable or value.dtype == parameter.dtype or name in _MASTERS
+    exact = dtype_name(value) == (array.dtype if array else None)
+    return usable or exact or value.dtype == parameter.dtype or name in MASTER_NAMES

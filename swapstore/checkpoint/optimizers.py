@@ -9,10 +9,8 @@ from torch.optim import Optimizer
 from swapstore.checkpoint import names
 from swapstore.checkpoint.manifest import OptimizerRecord
 from swapstore.errors import ConfigError
-from swapstore.optim import Adam
-from swapstore.optim.adam import all_parameters
-from swapstore.optim.remainders import FINGERPRINT
-from swapstore.optim.state import Donated
+from swapstore.optim.base import RuleOptimizer, all_parameters
+from swapstore.optim.state import FINGERPRINT, MASTER_NAMES, Donated
 
 
 def check_arguments(model: object, optimizer: object) -> None:
@@ -73,7 +71,7 @@ def by_index(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[Any, Tens
 def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerRecord) -> None:
     """Hands over the state's tensors themselves, unrounded and without a copy."""
     states = state_dict.get("state", {})
-    if isinstance(optimizer, Adam):
+    if isinstance(optimizer, RuleOptimizer):
         for state in states.values():
             # The weights are in place, and it would hide an edit that keeps their norm.
             state.pop(FINGERPRINT, None)
@@ -81,7 +79,7 @@ def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerR
         optimizer.skipped_steps = record.skipped_steps
         return
     # torch's Adam cannot use our fp32 moments with 16-bit weights, so there its cast has to stay.
-    ours = any({"master", "master_remainder"} & set(s) for s in states.values() if type(s) is dict)
+    ours = any(MASTER_NAMES & set(s) for s in states.values() if type(s) is dict)
     optimizer.load_state_dict(state_dict)
     for index, parameter in by_index(state_dict, optimizer).items():
         if index in states and not (ours and isinstance(optimizer, torch.optim.Adam)):

@@ -28,7 +28,7 @@ from swapstore.checkpoint.workers import needing_memory, working
 from swapstore.checkpoint.writer import FileWriter, Section
 from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError, SwapError
-from swapstore.optim.adam import all_parameters
+from swapstore.optim.base import all_parameters
 from swapstore.paging import finish_updates
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.sizes import format_size

@@ -16,6 +16,7 @@ from swapstore import kernels
 from swapstore.aio import SwapFile
 from swapstore.aio.files import file_system_of
 from swapstore.errors import SwapError
+from swapstore.kernels.rules import AdamRule
 from swapstore.service import connect
 from swapstore.sizes import GIB, MIB, format_size
 from swapstore.store import BlockStore, Store, cgroups
@@ -194,8 +195,8 @@ def _locking(budget: int) -> Finding:
 
 def _simd() -> Finding:
     operands = [array("f", [value] * 64) for value in (1, 1, 0, 0)]
-    settings = kernels.AdamSettings(kernels.FP32, 1, 0.5, 0.5, 0.75, 0, 0, True, False, 1)
-    kernels.AdamArguments(settings).run([operand.buffer_info()[0] for operand in operands], 64)
+    rule = AdamRule("float32", lr=0.5, beta1=0.5, beta2=0.75, eps=0)
+    rule.run([operand.buffer_info()[0] for operand in operands], 64)
     level = kernels.LEVELS[kernels.level]
     if set(operands[0]) != {0.5}:
         return Finding("SIMD", "error", f"the {level} Adam is wrong", "Reinstall swapstore.")

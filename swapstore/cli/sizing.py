@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.cli.outline import Outline
+from swapstore.kernels.rules import AdamRule
 from swapstore.sizes import KIB, MIB, round_up
 from swapstore.store.budget import (
     DEFAULT_QUEUE_DEPTH,
@@ -13,8 +14,12 @@ from swapstore.store.budget import (
     with_staging,
 )
 
-# Bytes a parameter: a weight or a gradient, and both moments with any master.
-_WIDTHS = {"fp32": (4, 8), "bf16": (2, 10), "fp16": (2, 12)}
+_RULES = {"fp32": AdamRule("float32"), "bf16": AdamRule("bfloat16"), "fp16": AdamRule("float16")}
+# Bytes a parameter: of a weight or a gradient, and of the optimizer's state.
+_WIDTHS = {
+    precision: (rule.arrays[0].width, sum(array.width / array.block for array in rule.arrays[2:]))
+    for precision, rule in _RULES.items()
+}
 _LEAST_BUDGET = 64 * MIB  # for a few tiles and their staging
 _HEAP = 128 * MIB
 _PER_TENSOR = 64 * KIB
@@ -104,13 +109,13 @@ def activations(job: Job) -> int:
 def _kinds(job: Job) -> list[_Kind]:
     model, passes = job.model, job.accumulation
     width = _WIDTHS[job.precision][0]
-    trained_width, moments = _WIDTHS["fp32" if job.lora_rank else job.precision]
+    trained_width, state = _WIDTHS["fp32" if job.lora_rank else job.precision]
     # The update reads a weight and leaves it for the first forward pass.
     writes = 0 if job.lora_rank else 1
     kinds = [
         _Kind((model.parameters - model.looked_up) * width, 2 * passes, writes),
         _Kind(model.looked_up * width, passes, writes),
         _Kind(job.trained * trained_width, passes, passes),
-        _Kind(job.trained * moments, 1, 1),
+        _Kind(job.trained * state, 1, 1),
     ]
     return kinds + [_Kind(job.trained * trained_width, 2 * passes, 1)] * bool(job.lora_rank)

@@ -23,7 +23,7 @@ from swapstore.engine.loader import make_loader
 from swapstore.engine.progress import Progress
 from swapstore.errors import ConfigError
 from swapstore.log import logger
-from swapstore.optim.adam import all_parameters
+from swapstore.optim.base import all_parameters
 from swapstore.paging import offload_activations
 from swapstore.store import Store, signals
 from swapstore.training.accumulation import Accumulator

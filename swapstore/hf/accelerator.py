@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from swapstore.distributed.sharding import rebind
 from swapstore.errors import ConfigError
-from swapstore.optim.adam import all_parameters
+from swapstore.optim.base import all_parameters
 from swapstore.training.accumulation import Accumulator
 from swapstore.training.scaling import LossScaler
 from swapstore.training.updater import Updater, move_to_fast_path

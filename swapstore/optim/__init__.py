@@ -1,4 +1,4 @@
-"""Adam on swapped-in state, and gradient clipping."""
+"""Optimizers on swapped-in state, and gradient clipping."""
 
 from swapstore.optim.adam import Adam, AdamW
 from swapstore.optim.clipping import clip_grad_norm_

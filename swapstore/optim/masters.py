@@ -1,4 +1,4 @@
-"""Steps any torch optimizer on fp32 masters of its 16-bit weights, as our Adam does by itself.
+"""Steps any torch optimizer on fp32 masters of its 16-bit weights, as ours do by themselves.
 
 For the length of a step the masters take the weights' places in the optimizer. Between steps each
 is part of its weight's state, so checkpoints keep it.
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swapstore.optim.state import MASTERS, new_state
+from swapstore.kernels.rules import MASTERS
+from swapstore.optim.state import dtype_name, new_state
 from swapstore.paging.gradients import scale_gradient, split_factors
 from swapstore.paging.layouts import tiles_of
 from swapstore.paging.patches.unfinished import unfinished_steps
@@ -26,7 +27,7 @@ def step_on_masters(optimizer: Optimizer) -> None:
         with torch.no_grad():
             for parameters in (group["params"] for group in optimizer.param_groups):
                 for index, weight in enumerate(parameters):
-                    if weight.grad is not None and weight.dtype in MASTERS:
+                    if weight.grad is not None and dtype_name(weight) in MASTERS:
                         master = _master_for(weight, optimizer.state[weight])
                         master.grad = _widened_gradient(weight.grad)
                         places.append((parameters, index, weight, master))

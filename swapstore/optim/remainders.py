@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swapstore.optim.state import MASTERS, new_state
+from swapstore.kernels.rules import MASTERS
+from swapstore.optim.state import FINGERPRINT, new_state
 from swapstore.paging import Snapshot, is_paged
 from swapstore.paging.norms import host_square_sum
 from swapstore.paging.shards import is_sharded, local_of
 
-FINGERPRINT = "master_fingerprint"  # only in saved state
-_REMAINDER = MASTERS[torch.bfloat16][0]
+_REMAINDER = MASTERS["bfloat16"].name
 
 State = dict[str, Any]
 
 
 class Remainders:
-    """One optimizer's. Each method takes a parameter and its state."""
+    """Watches one optimizer's bf16 weights for edits. Each method takes a parameter's state."""
 
     def __init__(self) -> None:
         self._last_written: dict[Tensor, _LastWritten] = {}
@@ -28,14 +28,14 @@ class Remainders:
             self._last_written[parameter] = _LastWritten(local_of(parameter), fingerprint)
 
     def void_edited(self, parameter: Tensor, state: State) -> None:
-        """Also stops watching, since the optimizer is about to write."""
+        """Zeroes the remainders of edited elements, and stops watching: an update follows."""
         if edits := self._edits_of(parameter, state):
             edits.void_edited(local_of(parameter), local_of(state[_REMAINDER]))
         if self._last_written:
             self._last_written.pop(parameter, None)
 
     def standalone(self, parameter: Tensor, state: State) -> State:
-        """With no edit left to be noticed. `state` stays as it is: the edit may be undone."""
+        """The state with edits accounted for. `state` stays as it is: an edit may be undone."""
         if parameter not in self._last_written or _REMAINDER not in state:
             return state
         with torch.no_grad():
@@ -56,12 +56,12 @@ class Remainders:
 
 
 def _fingerprint_of(parameter: Tensor) -> float:
-    """The same on any device: a device would round its own sum differently."""
+    """The sum of its squares, taken on the host: a device would round it differently."""
     return host_square_sum(parameter if is_paged(parameter) else parameter.cpu())
 
 
 class _LastWritten:
-    """A bf16 weight as Adam left it. Where the user has changed it since, its remainder is void.
+    """A bf16 weight as its update left it. Where it has been edited since, its remainder is void.
     Elsewhere it must stay, or a `clamp_` after every step would erase all updates smaller than
     bf16 can show.
 

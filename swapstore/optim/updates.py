@@ -1,75 +1,44 @@
-"""The three ways of applying one parameter's update, from the fastest to the most general."""
+"""Applying a rule's kernel to one parameter: deferred to the store if possible, or else at once."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from swapstore import kernels
-from swapstore.aio import Kernel
-from swapstore.kernels import AdamArguments, AdamSettings
-from swapstore.paging import TensorUpdate, can_be_paged, can_queue, is_paged
+from swapstore.kernels.rules import UpdateRule
+from swapstore.paging import can_be_paged, can_queue, is_paged
 from swapstore.paging.layouts import is_dense, same_order, tiles_of
 
 
-def can_defer(operands: Sequence[Tensor]) -> bool:
-    return all(same_order(tensor, operands[0]) for tensor in operands) and can_queue(operands)
+def can_defer(operands: Sequence[Tensor], rule: UpdateRule) -> bool:
+    pairs = zip(operands, rule.arrays, strict=True)
+    return all(a.block > 1 or same_order(t, operands[0]) for t, a in pairs) and can_queue(operands)
 
 
-def deferred_update(operands: Sequence[Any], arguments: AdamArguments) -> TensorUpdate:
-    written = [index != kernels.GRADIENT for index in range(len(operands))]
-    kernel = Kernel(kernels.ADAM_FUNCTION, arguments.address, arguments)
-    return TensorUpdate(operands, written, kernel)
-
-
-def update_now(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
-    """Runs the same kernel on this thread, on copies of whatever it cannot address."""
+def update_now(operands: Sequence[Tensor], rule: UpdateRule) -> None:
+    """Runs the kernel on this thread, on copies of whatever it cannot address."""
     lead = next(filter(is_paged, operands), None)
-    if lead is None:
-        _run_kernel(operands, arguments)
+    if lead is None or any(array.block > 1 for array in rule.arrays):  # tiles could split a block
+        _run_kernel(operands, rule)
     else:
         for tile in tiles_of(lead):
-            _run_kernel([tensor[tile] for tensor in operands], arguments)
+            _run_kernel([tensor[tile] for tensor in operands], rule)
 
 
-def _run_kernel(operands: Sequence[Tensor], arguments: AdamArguments) -> None:
+def _run_kernel(operands: Sequence[Tensor], rule: UpdateRule) -> None:
     weight = operands[0]
-    order = weight if is_dense(weight) else torch.empty(weight.shape, device="meta")
+    layout = weight if is_dense(weight) else torch.empty(weight.shape, device="meta")
 
-    def addressable(tensor: Tensor) -> Tensor:
-        if (
-            tensor.is_cpu
-            and can_be_paged(tensor)
-            and same_order(tensor, order)
-            and not tensor.is_neg()
-        ):
+    def addressable(tensor: Tensor, block: int) -> Tensor:
+        order = layout if block == 1 else torch.empty(tensor.shape, device="meta")
+        ordinary = tensor.is_cpu and can_be_paged(tensor) and not tensor.is_neg()
+        if ordinary and same_order(tensor, order):
             return tensor
         copy = torch.empty_strided(order.shape, order.stride(), dtype=tensor.dtype, device="cpu")
         return copy.copy_(tensor)
 
-    reals = [addressable(tensor) for tensor in operands]
-    arguments.run([real.data_ptr() for real in reals], weight.numel())
-    for index, (tensor, real) in enumerate(zip(operands, reals, strict=True)):
-        if real is not tensor and index != kernels.GRADIENT:
+    reals = [addressable(t, array.block) for t, array in zip(operands, rule.arrays, strict=True)]
+    rule.run([real.data_ptr() for real in reals], weight.numel())
+    for tensor, real, array in zip(operands, reals, rule.arrays, strict=True):
+        if real is not tensor and array.written:
             tensor.copy_(real)
-
-
-def update_with_torch(operands: Sequence[Tensor], settings: AdamSettings) -> None:
-    """For fp64 and complex weights, which the kernel does not take."""
-    weight, gradient, mean, square, *maximum = (
-        torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in operands
-    )
-    gradient = gradient * settings.gradient_scale
-    if settings.decoupled:
-        weight.mul_(1 - settings.lr * settings.weight_decay)
-    elif settings.weight_decay:
-        gradient.add_(weight, alpha=settings.weight_decay)
-    mean.lerp_(gradient, 1 - settings.beta1)
-    square.mul_(settings.beta2).addcmul_(gradient, gradient, value=1 - settings.beta2)
-    if maximum:
-        square = torch.maximum(maximum[0], square, out=maximum[0])
-    root = square.sqrt() / math.sqrt(1 - settings.beta2**settings.step)
-    step_size = settings.lr / (1 - settings.beta1**settings.step)
-    weight.addcdiv_(mean, root.add_(settings.eps), value=-step_size)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from swapstore import internals
-from swapstore.aio import Kernel
 from swapstore.errors import StorageError
+from swapstore.kernels.rules import UpdateRule
 from swapstore.paging.layouts import byte_range, is_dense, span_bytes
 from swapstore.paging.locations import InFile
 from swapstore.paging.shards import local_of, padded_count, with_padding, without_padding
@@ -29,7 +29,7 @@ def paged_zeros(
 
 
 def zeros_for(parameter: PagedTensor, dtype: torch.dtype, role: str, group: str) -> PagedTensor:
-    """One for each of its elements, in the same order in memory, and with the same padding."""
+    """Zeros of the parameter's shape, with its order in memory and its padding."""
     count = padded_count(parameter)
     storage = parameter._storage.derive(count * dtype.itemsize, role, group)
     if count > parameter.numel():
@@ -118,15 +118,14 @@ class Snapshot:
 
 
 class TensorUpdate(NamedTuple):
-    """A native kernel's pass over whole tensors. The first is the one that will be wanted next."""
+    """A rule's pass over whole tensors, one for each of its arrays."""
 
     operands: Sequence[PagedTensor]
-    written: list[bool]
-    kernel: Kernel
+    rule: UpdateRule
 
 
 def can_queue(operands: Sequence[Tensor]) -> bool:
-    """Whether each is the whole of a block, in one store."""
+    """Whether each tensor is the whole of a block, and all are in one store."""
     paged = [tensor for tensor in operands if is_paged(tensor) and covers_storage(tensor)]
     if len(paged) < len(operands) or len({tensor._storage.blocks for tensor in paged}) > 1:
         return False
@@ -136,12 +135,13 @@ def can_queue(operands: Sequence[Tensor]) -> bool:
 def queue_updates(updates: Sequence[TensorUpdate], key: Hashable) -> None:
     """Has one store run them in the background. It takes all of them, or raises and takes none."""
     queued, changing = [], []
-    for operands, written, kernel in updates:
+    for operands, rule in updates:
         blocks = []
-        for tensor, writes in zip(operands, written, strict=True):
-            blocks.append(tensor._storage.block_for_update(Access.WRITE if writes else Access.READ))
-            changing += [tensor._storage] * writes
-        queued.append(Update(blocks, written, operands[0].numel(), kernel))
+        for tensor, array in zip(operands, rule.arrays, strict=True):
+            access = Access.WRITE if array.written else Access.READ
+            blocks.append(tensor._storage.block_for_update(access))
+            changing += [tensor._storage] * array.written
+        queued.append(Update(blocks, operands[0].numel(), rule))
     updates[0].operands[0]._storage.blocks.update(queued, key)
     for storage in changing:
         storage.drop_device_copy()

@@ -22,7 +22,7 @@ from swapstore.paging.tensor import (
 )
 from swapstore.store import Access
 
-FORMATS = {torch.float32: kernels.FP32, torch.bfloat16: kernels.BF16, torch.float16: kernels.FP16}
+FORMATS = {getattr(torch, name): format for name, format in kernels.FORMATS.items()}
 _SAFE_SUM = 1e30
 
 

@@ -7,10 +7,10 @@ import itertools
 import os
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
 
 from swapstore.aio import Kernel, copy_and_checksum
 from swapstore.errors import StorageError
+from swapstore.kernels.rules import UpdateRule
 from swapstore.service import messages as m
 from swapstore.service import sockets
 from swapstore.service.connection import Connection, Lane
@@ -203,14 +203,15 @@ class RemoteBlocks:
                 copy_and_checksum(address, end - first, inspect=inspect)
 
     def update(self, updates: Sequence[Update], key: Hashable) -> None:
-        places: dict[Any, int] = {}  # of each distinct AdamArguments
-        adams = []
+        places: dict[UpdateRule, int] = {}
+        operands = []
         for update in updates:
-            place = places.setdefault(update.kernel.owner, len(places))
-            adams.append(m.Adam([block.number for block in update.blocks], update.count, place))
+            place = places.setdefault(update.rule, len(places))
+            operands.append(m.Operands([b.number for b in update.blocks], update.count, place))
             for block in update.blocks:
                 block.blank = False
-        self._ask(m.Update(hash(key) % (1 << 62), [each.settings for each in places], adams))
+        rules = [(rule.name, dataclasses.asdict(rule)) for rule in places]
+        self._ask(m.Update(hash(key) % (1 << 62), rules, operands))
 
     def finish_updates(self) -> None:
         self._ask(m.Finish(flush=False))

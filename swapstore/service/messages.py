@@ -13,10 +13,9 @@ import msgspec
 from msgspec import Meta
 
 from swapstore.aio import MAX_OPERANDS, Geometry
-from swapstore.kernels import AdamSettings
 from swapstore.store import Access, Stats
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 16 << 20
 MAX_HELLO_BYTES = 1024
 MAX_TEXT = 300
@@ -118,16 +117,16 @@ class Stream(Message):
     writing: bool
 
 
-class Adam(msgspec.Struct, array_like=True):
+class Operands(msgspec.Struct, array_like=True):
     blocks: Annotated[list[Number], Meta(max_length=MAX_OPERANDS)]
     count: Number
-    settings: Number  # an index into the request's
+    rule: Number  # an index into the request's
 
 
 class Update(Message):
     key: Number
-    settings: list[AdamSettings]
-    updates: list[Adam]
+    rules: list[tuple[Text, dict[Text, bool | int | float | Text]]]  # each one's name and settings
+    updates: list[Operands]
 
 
 class MarkFailed(Message):

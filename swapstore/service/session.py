@@ -10,9 +10,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from swapstore import kernels
-from swapstore.aio import Kernel
+import msgspec
+
 from swapstore.errors import BudgetError, StorageError
+from swapstore.kernels.rules import RULES
 from swapstore.service import messages as m
 from swapstore.service.sockets import ProtocolError
 from swapstore.sizes import MIB, format_size
@@ -92,7 +93,7 @@ class Session:
                     _require(first <= end <= min(block.nbytes, first + buffer_bytes), "a bad range")
                     (store.write if writing else store.read)(block, first, end, buffer, None, False)
             case m.Update():
-                with self._using(n for adam in request.updates for n in adam.blocks) as blocks:
+                with self._using(n for each in request.updates for n in each.blocks) as blocks:
                     # Few keys, since the forecast remembers each.
                     store.update(_updates_for(request, iter(blocks)), request.key % 65521)
             case m.MarkFailed(number, cause):
@@ -285,20 +286,15 @@ class Session:
 
 
 def _updates_for(request: m.Update, blocks: Iterator[Block]) -> list[Update]:
-    try:
-        arguments = list(map(kernels.AdamArguments, request.settings))
-    except (ArithmeticError, TypeError, ValueError) as error:
-        raise ProtocolError(f"impossible settings for Adam ({error})") from None
     updates = []
-    for adam in request.updates:
-        _require(adam.settings < len(arguments), "unknown settings")
-        chosen, operands = arguments[adam.settings], [next(blocks) for _ in adam.blocks]
-        widths = [*kernels.WIDTHS.get(chosen.settings.format, [-1]), *[4] * chosen.settings.amsgrad]
-        fitting = [block.nbytes for block in operands] == [max(1, adam.count * w) for w in widths]
-        _require(fitting and len({*operands}) == len(operands) > 3, "operands that do not fit Adam")
-        kernel = Kernel(kernels.ADAM_FUNCTION, chosen.address, chosen)
-        written = [index != kernels.GRADIENT for index in range(len(widths))]
-        updates.append(Update(operands, written, adam.count, kernel))
+    try:
+        rules = [msgspec.convert(settings, RULES[name]) for name, settings in request.rules]
+        for each in request.updates:
+            _require(len({*each.blocks}) == len(each.blocks), "a block twice in one update")
+            operands = [next(blocks) for _ in each.blocks]
+            updates.append(Update(operands, each.count, rules[each.rule]))
+    except (ArithmeticError, LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise ProtocolError(f"an impossible update ({error!r:.200})") from None
     return updates
 
 

@@ -64,9 +64,9 @@ class Segment(Tracked):
     places: array[int] | None = None
     unreadable: bool = False  # the last read failed
 
-    def operand(self, address: int, width: int, flags: int) -> Operand:
+    def operand(self, address: int, flags: int, width: int = 1, block: int = 1) -> Operand:
         places = self.places.buffer_info()[0] if self.places else 0
-        return address, places, self.sums.buffer_info()[0], width, flags
+        return address, places, self.sums.buffer_info()[0], width, block, flags
 
     def forget_contents(self) -> None:
         self.sums = array("I", bytes(4 * len(self.sums)))

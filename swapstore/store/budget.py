@@ -1,6 +1,6 @@
 """How much memory the pool may take, and how that is divided."""
 
-from swapstore.aio import MAX_OPERANDS, Geometry
+from swapstore.aio import MIN_STAGING_SLOTS, Geometry
 from swapstore.errors import ConfigError
 from swapstore.log import logger
 from swapstore.sizes import KIB, MIB, format_size, parse_size
@@ -60,7 +60,7 @@ def choose_geometry(
     request = max(2 * alignment, 1 << max(0, request.bit_length() - 1))
     slots = _STAGING_SLOTS * max(1, _DEFAULT_REQUEST // request) * drives
     slots = min(slots, budget // _STAGING_SHARE // request)
-    slots = max(MAX_OPERANDS, slots) if drives else 0
+    slots = max(MIN_STAGING_SLOTS, slots) if drives else 0
     if (slots + 1) * request > budget:
         raise ConfigError(
             f"host_memory is {format_size(budget)}, and these drives' alignment needs "

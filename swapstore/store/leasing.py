@@ -170,7 +170,7 @@ class Lessor:
                 self._residency.tidy(segment)
 
         for part_start, part_stop, flags in parts:
-            operands = [segment.operand(0, 1, flags)]
+            operands = [segment.operand(0, flags)]
             segment.job = self._pipeline.submit(
                 operands, part_start, part_stop, finished, kernel, urgent=True
             )

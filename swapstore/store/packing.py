@@ -79,7 +79,7 @@ class Packer:
 
 
 def small_limit(geometry: Geometry, capacity: int) -> int:
-    # An update needs up to six slabs in the pool at once, which a tiny pool cannot promise.
+    # An update may need a slab for each of its arrays at once, which a tiny pool cannot promise.
     return geometry.request_size // 4 if capacity >= 32 * geometry.request_size else 0
 
 

@@ -95,7 +95,7 @@ class Residency:
             # Blank blocks are zeroed when they are leased.
             segment.filled = segment.slab is not None
             return
-        operand = segment.operand(self.address_of(segment), 1, READ)
+        operand = segment.operand(self.address_of(segment), READ)
         finished = partial(self._read_finished, segment)
         segment.prefetched = not urgent
         segment.job = self._pipeline.submit([operand], 0, segment.nbytes, finished, urgent=urgent)
@@ -107,7 +107,7 @@ class Residency:
         self._drives.reserve(segment)
         self.under_pressure = True
         flags = WRITE if segment.summed else SUM | WRITE
-        operand = segment.operand(self.address_of(segment), 1, flags)
+        operand = segment.operand(self.address_of(segment), flags)
         finished = partial(self._write_finished, segment)
         segment.job = self._pipeline.submit([operand], 0, segment.nbytes, finished)
 

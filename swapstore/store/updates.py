@@ -15,6 +15,7 @@ from typing import Any
 
 from swapstore.aio import READ, SUM, WRITE, Failure, Job, Kernel, Operand, Pipeline
 from swapstore.errors import StorageError
+from swapstore.kernels.rules import Array, UpdateRule
 from swapstore.store.blocks import AfterUpdate, Block, Segment
 from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.residency import Residency
@@ -22,17 +23,28 @@ from swapstore.store.residency import Residency
 
 @dataclass(eq=False, slots=True)
 class Update:
-    """`count` elements of each block. The first block is the one that will be wanted next."""
+    """A rule's pass over `count` elements, with a block for each of its arrays."""
 
-    blocks: list[Any]  # the store's own kind
-    written: list[bool]
+    blocks: list[Any]  # the store's own kind; the first is the one that will be wanted next
     count: int
-    kernel: Kernel
+    rule: UpdateRule
 
     parts: list[Update] = field(default_factory=list)  # if it stands for several small ones
     job: Job | None = None
     done: bool = False
     impatient: bool = False  # run it without waiting for its first block's turn in the pool
+    kernel: Kernel = field(init=False)
+
+    def __post_init__(self) -> None:
+        rule = self.rule
+        sizes = [max(1, array.length(self.count) * array.width) for array in rule.arrays]
+        if not self.parts and [block.nbytes for block in self.blocks] != sizes:
+            raise ValueError(f"operands that do not fit {rule.name}")
+        self.kernel = Kernel(rule.function, rule.arguments, rule)
+
+    def operands(self) -> Iterator[tuple[Block, Array]]:
+        for part in self.parts or [self]:
+            yield from zip(part.blocks, part.rule.arrays, strict=True)
 
 
 def merge_small(updates: Iterable[Update]) -> Iterator[Update]:
@@ -48,11 +60,12 @@ def merge_small(updates: Iterable[Update]) -> Iterator[Update]:
         if len(parts) == 1 or len(set(blocks)) < len(blocks):
             yield from parts
         else:
-            written = [written for part in parts for written in part.written]
-            yield Update(blocks, written, len(parts), parts[0].kernel, parts)
+            yield Update(blocks, len(parts), parts[0].rule, parts)
 
 
 class UpdateRunner:
+    """Starts the queued updates as pipeline jobs, and records their results in the blocks."""
+
     def __init__(
         self,
         residency: Residency,
@@ -96,8 +109,8 @@ class UpdateRunner:
         """The results that have a place neither in the pool nor on the drives."""
         return [
             block.segment
-            for block, written in zip(update.blocks, update.written, strict=True)
-            if written and block.segment.places is None and not block.segment.region
+            for block, array in update.operands()
+            if array.written and block.segment.places is None and not block.segment.region
         ]
 
     def add(self, update: Update) -> None:
@@ -135,14 +148,11 @@ class UpdateRunner:
 
     def start(self, update: Update, urgent: bool = False) -> None:
         """Raises, with nothing changed, if the drives have no room for the results."""
-        for block, written in zip(update.blocks, update.written, strict=True):
-            if written and not (block.segment.region or self.promote(block.segment)):
+        for block, array in update.operands():
+            if array.written and not (block.segment.region or self.promote(block.segment)):
                 self._drives.reserve(block.segment)
                 self._residency.under_pressure = True
-        operands = [
-            self._begin(block, written, block.nbytes // update.count)
-            for block, written in zip(update.blocks, update.written, strict=True)
-        ]
+        operands = [self._begin(block, array) for block, array in update.operands()]
         lead = update.blocks[0].segment
         lead.prefetched |= bool(lead.region and not lead.filled and not urgent)
         self.running_bytes += _bytes_of(update)
@@ -163,12 +173,12 @@ class UpdateRunner:
                 block.segment.job = update.job
 
     def abandon(self, update: Update, cause: StorageError) -> None:
-        """For one that can never start. Left pending, it would keep its blocks from reuse."""
+        """Drops an update that can never start, which would keep its blocks from reuse."""
         update.done = True
         del self.unfinished[update]
-        for block, written in zip(update.blocks, update.written, strict=True):
+        for block, array in update.operands():
             block.update, block.segment.awaits_update = None, False
-            if written:
+            if array.written:
                 block.set_blank(False)
                 block.lose(cause)
             if block.after_update is not AfterUpdate.KEEP:
@@ -184,8 +194,8 @@ class UpdateRunner:
                 started = True
         return started
 
-    def _begin(self, block: Block, written: bool, width: int) -> Operand:
-        segment, residency = block.segment, self._residency
+    def _begin(self, block: Block, array: Array) -> Operand:
+        segment, residency, written = block.segment, self._residency, array.written
         segment.pins += 1
         address = residency.address_of(segment) + block.offset if segment.region else 0
         was_blank = block.blank
@@ -195,7 +205,7 @@ class UpdateRunner:
             if was_blank:
                 ctypes.memset(address, 0, block.nbytes)
             segment.dirty |= written or was_blank
-            return address, 0, 0, width, 0
+            return address, 0, 0, array.width, array.block, 0
         if was_blank:
             segment.forget_contents()
         flags = 0 if segment.filled else READ
@@ -204,7 +214,7 @@ class UpdateRunner:
         elif written and residency.under_pressure and segment.pins == 1:
             # Under a lease the bytes could change again, behind the checksums' back.
             flags |= SUM
-        return segment.operand(address, width, flags)
+        return segment.operand(address, flags, array.width, array.block)
 
     def _finished(self, update: Update, operands: list[Operand], failure: Failure | None) -> None:
         update.done = True
@@ -212,9 +222,8 @@ class UpdateRunner:
         del self.unfinished[update]
         self.running_bytes -= _bytes_of(update)
         error = failure and self._drives.explain(failure, update.blocks[failure.operand].segment)
-        for block, written, operand in zip(update.blocks, update.written, operands, strict=True):
-            segment = block.segment
-            address, *_, flags = operand
+        for (block, array), (address, *_, flags) in zip(update.operands(), operands, strict=True):
+            segment, written = block.segment, array.written
             segment.pins -= 1
             block.update = None
             if segment.slab is None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from swapstore.distributed import lockstep
 from swapstore.optim import Adam, AdamW
-from swapstore.optim.adam import all_parameters, skip_step
+from swapstore.optim.base import RuleOptimizer, all_parameters, skip_step, take_over
 from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.masters import step_on_masters
 from swapstore.store import signals
@@ -52,7 +52,7 @@ class Updater:
                 vars(optimizer)[_STEPPING] = True
                 if not finite:
                     skip_step(optimizer, self.norm, expected=self.scaler.is_dynamic)
-                elif isinstance(optimizer, Adam):
+                elif isinstance(optimizer, RuleOptimizer):
                     optimizer.step()
                 else:
                     step_on_masters(optimizer)
@@ -106,4 +106,4 @@ def move_to_fast_path(optimizer: Optimizer) -> None:
     ours = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW}.get(type(optimizer))
     groups = optimizer.param_groups
     if ours and not any(group.get("capturable") or group.get("differentiable") for group in groups):
-        ours._take_over(optimizer)
+        take_over(optimizer, ours)

@@ -39,7 +39,7 @@ class Rig:
 
     def operand(self, flags, staged=False):
         address = 0 if staged else address_of(self.memory)
-        return address, self.places.buffer_info()[0], self.sums.buffer_info()[0], 1, flags
+        return address, self.places.buffer_info()[0], self.sums.buffer_info()[0], 1, 1, flags
 
     def wait_for(self, results, count=1):
         while len(results) < count:

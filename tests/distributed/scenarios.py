@@ -16,8 +16,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from configs import ADAMW
-from faults.preemption import run_recipe
-from oracle import assert_same, assert_went_to_disk, loss_of, mlp
 from distributed.job import (
     CLOSE,
     MAX_NORM,
@@ -31,6 +29,8 @@ from distributed.job import (
     trained_plainly,
     weights_of,
 )
+from faults.preemption import run_recipe
+from oracle import assert_same, assert_went_to_disk, loss_of, mlp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -80,7 +80,7 @@ def awkward_shards_start_from_rank_0_and_match(folder):
 def every_update_is_deferred(folder):
     engine = start(folder, Net())
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr("swapstore.optim.adam.update_now")
+        patch.delattr("swapstore.optim.base.update_now")
         train(engine, range(4))
     assert engine.store.stats().prefetch_hits > 0
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 from programs import run, tool
 
-from swapstore import kernels
 from swapstore.kernels._native import ffi
+from swapstore.kernels.rules import AdamRule
 from swapstore.paging.norms import FORMATS
 
 ROOT = Path(__file__).parents[2]
@@ -43,13 +43,13 @@ def test_the_kernel_under_qemu(tmp_path, monkeypatch):
     run(compiler, *flags, "-static", "-Inative/adam", *sources, "-o", tmp_path / "kernel", "-lm")
 
     for dtype, decoupled, amsgrad in itertools.product(FORMATS, (False, True), (False, True)):
-        settings = FORMATS[dtype], 3, 0.01, 0.9, 0.99, 1e-8, 0.1, decoupled, amsgrad, 0.5
-        arguments = kernels.AdamArguments(kernels.AdamSettings(*settings))
+        settings = 3, 0.01, 0.9, 0.99, 1e-8, 0.1, decoupled, amsgrad, 0.5
+        rule = AdamRule(str(dtype).removeprefix("torch."), *settings)
         operands, gradient = operands_for(dtype)
         before = operands.numpy().tobytes()
-        given = ffi.buffer(arguments._native)[:] + struct.pack("Q", COUNT) + before
+        given = ffi.buffer(rule.pack())[:] + struct.pack("Q", COUNT) + before
         answer = subprocess.check_output([qemu, tmp_path / "kernel"], input=given)
-        arguments.run([row.data_ptr() for row in operands], COUNT)
+        rule.run([row.data_ptr() for row in operands], COUNT)
         assert answer[:-8] == operands.numpy().tobytes() != before
         squares = gradient.double().square().sum().item()
         assert struct.unpack("d", answer[-8:])[0] == pytest.approx(squares, rel=1e-6)

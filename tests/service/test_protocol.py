@@ -13,7 +13,6 @@ from store.books import check_empty
 from store.raw import KIB, MIB, noise, same
 
 import swapstore
-from swapstore.kernels import AdamSettings
 from swapstore.service import connection, sockets
 from swapstore.service import messages as m
 from swapstore.store import Access, blocks_of
@@ -38,9 +37,8 @@ def random_batch(chance, number):
     if number == 0:
         sizes = [chance.choice([256, 64 * KIB])] * 4 + [size(), size(), size()]
         return m.Batch(0, [m.Allocate(i, nbytes, "n", "g") for i, nbytes in enumerate(sizes)], None)
-    settings = AdamSettings(
-        chance.choice([0, 0, 0, 9]), chance.choice([1, 1, 1, 0]), *[0.5] * 5, True, False, 1
-    )
+    settings = {"dtype": chance.choice(["float32"] * 8 + ["float64", "x", 9]), "lr": 0.5}
+    rule = chance.choice(["Adam"] * 15 + ["Eve"]), settings | {"step": chance.choice([1, 1, 1, 0])}
     operands = chance.choice([[0, 1, 2, 3]] * 3 + [[block() for _ in range(4)], []])
     notes = [m.Clear(block()), m.Prefetch([block()]), m.Rename(block(), "\n"), m.SkippedStep()] * 4
     notes += [m.Free(block()), m.Release(number - 1, flag()), m.Release(number - 1, False, b"1234")]
@@ -52,7 +50,7 @@ def random_batch(chance, number):
         ),
         m.Copy(number, block(), 0, size(), flag(), flag()),
         m.Stream(block(), chance.choice([0, 1]), size(), flag()),
-        m.Update(block(), [settings], [m.Adam(operands, chance.choice([64, 16 * KIB]), 0)]),
+        m.Update(block(), [rule], [m.Operands(operands, chance.choice([64, 16 * KIB]), 0)]),
         m.MarkFailed(block(), "failed"),
         m.ClearIfLost(block()),
         m.Finish(flag()),

@@ -5,12 +5,12 @@ import resource
 
 import numpy as np
 
-from swapstore import kernels
-from swapstore.aio import Kernel
+from swapstore.kernels import FORMATS
+from swapstore.kernels.rules import AdamRule
 from swapstore.store import Update
 
 KIB, MIB = 1 << 10, 1 << 20
-WIDTHS = kernels.WIDTHS
+WIDTHS = {dtype: [array.width for array in AdamRule(dtype).arrays] for dtype in FORMATS}
 
 
 def noise(size, seed=0):
@@ -49,14 +49,12 @@ def same(first, second):
     return first.tobytes() == second.tobytes()
 
 
-def adam(blocks, format=kernels.FP32):
+def adam(blocks, dtype="float32"):
     """An update of the blocks, and a function that does the same to arrays."""
-    settings = kernels.AdamSettings(format, 3, 1e-3, 0.9, 0.99, 1e-4, 0.01, True, False, 0.5)
-    arguments = kernels.AdamArguments(settings)
+    rule = AdamRule(dtype, 3, 1e-3, 0.9, 0.99, 1e-4, 0.01, True, False, 0.5)
     count = blocks[2].nbytes // 4
-    kernel = Kernel(kernels.ADAM_FUNCTION, arguments.address, arguments)
-    update = Update(list(blocks), [i != 1 for i in range(len(blocks))], count, kernel)
-    return update, lambda arrays: arguments.run([array.ctypes.data for array in arrays], count)
+    update = Update(list(blocks), count, rule)
+    return update, lambda arrays: rule.run([array.ctypes.data for array in arrays], count)
 
 
 @contextlib.contextmanager
