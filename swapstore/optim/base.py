@@ -192,7 +192,7 @@ class RuleOptimizer(Optimizer):
         return super().__getstate__() | own | {"state": state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._remainders = Remainders()
         for parameter, own in self.state.items():
             if isinstance(parameter, Tensor):
