@@ -123,6 +123,7 @@ class RuleOptimizer(Optimizer):
                 operands = list(map(with_padding, operands))
             alone = all(is_paged(t) and users[memory_of(t)] <= 1 for t in operands[:2])
             if alone and rule.dtype in FORMATS and can_defer(operands, rule):
+                _ = rule.arguments  # impossible settings have to raise before anything changes
                 deferred.setdefault(store_of(operands), []).append(TensorUpdate(operands, rule))
             else:
                 immediate.append((operands, rule))
