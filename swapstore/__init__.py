@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from swapstore.paging import resident as resident
     from swapstore.service import connect as connect
     from swapstore.store import Store as Store
+    from swapstore.training import interleave as interleave
 
 __version__ = "0.1.0"
 
@@ -51,6 +52,7 @@ _PACKAGES = {
     "metrics": ("start_metrics_server",),
     "service": ("connect",),
     "store": ("Store",),
+    "training": ("interleave",),
 }
 __all__ = ["BudgetError", "ConfigError", "CorruptionError", "StorageError", "SwapError"]
 __all__ += [name for names in _PACKAGES.values() for name in names]

@@ -1,7 +1,8 @@
 """torch's private API, behind names of our own. What we change in it is in `paging.patches`."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -272,3 +273,33 @@ def has_load_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     """Those of a sparse tensor, coalesced or not. A dense one is its own."""
     return tensor._values() if tensor.is_sparse else tensor
+
+
+def saved_tensors_hooks() -> Any:
+    """This thread's pack and unpack hooks, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def function_modes() -> list[Any]:
+    """This thread's, outermost first. The default device is one."""
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+@contextlib.contextmanager
+def under_function_modes(modes: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            _C._push_on_torch_function_stack(mode)
+            stack.callback(_C._pop_torch_function_stack)
+        yield
+
+
+def in_dispatch_mode() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
+def has_running_statistics(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.track_running_stats
+
+
+AccumulateGrad = _C._functions.AccumulateGrad

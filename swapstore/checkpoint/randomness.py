@@ -1,13 +1,19 @@
 """The state of the global random generators: torch's, Python's and numpy's."""
 
 import random
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 
+# Puts the program's own generators back, where a micro-batch has been given others.
+before_capture: ContextVar[Callable[[], object]] = ContextVar("before_capture", default=bool)
+
 
 def capture() -> dict[str, Any]:
+    before_capture.get()()
     state = {
         "torch": torch.get_rng_state(),
         "python": random.getstate(),

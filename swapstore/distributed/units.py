@@ -30,7 +30,7 @@ def units_of(model: nn.Module) -> list[nn.Module]:
     if any(type(module).__name__ in names for module in model.modules()):
         units = list(filter(stands_alone, _named(model, names)))
     else:
-        units = list(filter(stands_alone, _repeated(model)))
+        units = list(filter(stands_alone, repeated_layers(model)))
         units = units or list(filter(stands_alone, _large(model, set())))
     return list(dict.fromkeys([*units, *_callable_tops(model)]))
 
@@ -58,12 +58,13 @@ def _named(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
         yield from [child] if type(child).__name__ in names else _named(child, names)
 
 
-def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that are in a list with others of their class."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     kinds = Counter(map(type, _children(module)))
     for child in _children(module):
         repeats = is_list and kinds[type(child)] > 1 and _is_callable(child)
-        yield from [child] if repeats else _repeated(child)
+        yield from [child] if repeats else repeated_layers(child)
 
 
 def _large(module: nn.Module, taken: set[int]) -> Iterator[nn.Module]:

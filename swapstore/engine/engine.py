@@ -27,6 +27,8 @@ from swapstore.optim.base import all_parameters
 from swapstore.paging import offload_activations
 from swapstore.store import Store, signals
 from swapstore.training.accumulation import Accumulator
+from swapstore.training.interleaving.group import current_call
+from swapstore.training.interleaving.planning import advise
 from swapstore.training.placing import device_for
 from swapstore.training.scaling import LossScaler
 from swapstore.training.updater import Updater
@@ -59,7 +61,7 @@ class Engine(Getters, nn.Module):
         self.device = device_for(module)
         self.local_rank, self.global_rank = launching.local_rank(), launching.global_rank()
         self.world_size = self.dp_world_size = launching.world_size()
-        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
+        self._micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._config = config
         self._batches = config.batches(self.world_size)
         self._scaler = LossScaler(config.fp16)
@@ -86,6 +88,15 @@ class Engine(Getters, nn.Module):
             if name == "module" or name.startswith("__"):
                 raise
             return getattr(self.module, name)
+
+    @property
+    def micro_steps(self) -> int:
+        call = current_call()
+        return self._micro_steps + (call.steps_owed() if call else 0)
+
+    @micro_steps.setter
+    def micro_steps(self, count: int) -> None:
+        self._micro_steps = count
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
@@ -118,6 +129,10 @@ class Engine(Getters, nn.Module):
                 'There is no optimizer. Add an "optimizer" section to the config, '
                 "or pass `optimizer=` to initialize."
             )
+        if call := current_call():
+            call.wait_for_earlier()
+            call.has_stepped = True
+            vars(self).update(call.notes)
         self._updater.was_applied = False
         unmanaged = self._boundary is None and not self._config.managed_gradient_accumulation
         with signals.Postponed():  # so that a handler finds the counters and the state in step
@@ -133,13 +148,14 @@ class Engine(Getters, nn.Module):
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will update the weights."""
-        if self._boundary is not None:
-            return self._boundary
+        call = current_call()
+        if (boundary := (call.notes if call else {}).get("_boundary", self._boundary)) is not None:
+            return bool(boundary)
         managed = self._config.managed_gradient_accumulation
         return managed and (self.micro_steps + 1) % self._batches.accumulation == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        self._boundary = is_boundary
+        self._keep(_boundary=is_boundary)
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Changes the number of micro-batches, and keeps their size."""
@@ -263,7 +279,8 @@ class Engine(Getters, nn.Module):
         )
         state = extra["engine"]
         if not load_module_only:
-            vars(self).update({name: state[name] for name in _COUNTERS})
+            for name in _COUNTERS:
+                setattr(self, name, state[name])
             managed = self._config.managed_gradient_accumulation
             partway = self.micro_steps % self._batches.accumulation if managed else 0
             self._batch_start = self.micro_steps - partway
@@ -303,11 +320,23 @@ class Engine(Getters, nn.Module):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _micro_batches_to_update(self) -> int | None:
+        """For `interleave`. None if the script decides."""
+        if self._boundary is not None or not self._config.managed_gradient_accumulation:
+            return None
+        return self._batches.accumulation - self.micro_steps % self._batches.accumulation
+
+    def _keep(self, **attributes: object) -> None:
+        """An interleaved micro-batch keeps them to itself until its `step`."""
+        call = current_call()
+        (call.notes if call else vars(self)).update(attributes)
+
     def _note_loss(self, loss: Tensor) -> None:
-        self._loss = loss.detach()
+        self._keep(_loss=loss.detach())
         self._losses += 1
 
     def _update(self, updater: Updater, lr_kwargs: dict[str, Any]) -> None:
+        advise(self.module, self._gradients.passes, "see swapstore.interleave")
         is_applied = updater.step()
         updater.optimizer.zero_grad()
         if not is_applied:

@@ -11,6 +11,7 @@ from swapstore.distributed.launching import global_rank
 from swapstore.engine.config import Config
 from swapstore.sizes import format_size
 from swapstore.store import Store
+from swapstore.training.interleaving.group import current_call
 from swapstore.training.updater import Updater
 
 
@@ -25,12 +26,13 @@ class Progress:
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        started = time.perf_counter()
+        clock = call.clock if (call := current_call()) else time.perf_counter
+        started = clock()
         yield
         if self._breaks_down:
             if torch.cuda.is_initialized():
                 torch.cuda.current_stream().synchronize()
-            self._phases[phase] += int(1e6 * (time.perf_counter() - started))
+            self._phases[phase] += int(1e6 * (clock() - started))
 
     def note_step(self, step: int, updater: Updater, loss: torch.Tensor | None = None) -> None:
         if step == self._latest_step:

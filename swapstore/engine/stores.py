@@ -15,7 +15,9 @@ _users: WeakKeyDictionary[Store, WeakSet[object]] = WeakKeyDictionary()
 
 
 def store_for(config: Config) -> Store:
-    settings = tuple(config.nvme_paths), config.swapstore, config.aio
+    ours = config.swapstore
+    pool = ours.host_memory, ours.device_memory, ours.server, ours.metrics_port
+    settings = tuple(config.nvme_paths), pool, config.aio
     store = _by_settings.get(settings)
     if store is None or blocks_of(store).is_closed:
         store = _by_settings[settings] = _open(config)

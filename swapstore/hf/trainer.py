@@ -25,8 +25,10 @@ from swapstore.engine.startup import check_accumulation, scheduler_from
 from swapstore.errors import ConfigError
 from swapstore.hf.accelerator import PagedAccelerator, SteppedOptimizer
 from swapstore.hf.arguments import CLAIMED, config_of, filled_from
+from swapstore.hf.interleaving import interleave_training_steps, stop_interleaving
 from swapstore.paging import offload_activations, store_of
 from swapstore.store import Store
+from swapstore.training.interleaving.planning import advise
 from swapstore.training.scaling import LossScaler
 
 _FOLDER = "swapstore"  # within each of the Trainer's checkpoints
@@ -77,7 +79,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings:
             self._follow_arguments()
-        return super().train(*args, **kwargs)
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            stop_interleaving(self)
 
     def _follow_arguments(self) -> Config:
         """Fills the config again, since scripts change `args` after the Trainer is made."""
@@ -136,6 +141,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.lr_scheduler: Any = scheduler_from(settings, optimizer or self.optimizer)
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        if self._settings and self._settings.swapstore.interleave:
+            interleave_training_steps(self, batches)
+        elif self._settings:
+            advise(self.model, len(batches), 'add "swapstore": {"interleave": true} to the config')
+        return batches, items
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         """With whole parameters among shards, the Trainer would clip by itself: before the whole

@@ -15,6 +15,7 @@ Other packages use the names below, and the functions of `gradients`, `norms`, `
 from swapstore.paging.access import (
     Snapshot,
     TensorUpdate,
+    cache_bytes,
     can_queue,
     finish_updates,
     identity_of,
@@ -24,10 +25,12 @@ from swapstore.paging.access import (
     paged_zeros,
     queue_updates,
     read_bytes,
+    versions_of,
     write_bytes,
     zeros_for,
 )
 from swapstore.paging.activations.offloading import offload_activations
+from swapstore.paging.activations.waiting import WaitingTensors
 from swapstore.paging.models import building, materialize, offload, store_of
 from swapstore.paging.residency import resident
 from swapstore.paging.tensor import can_be_paged, is_paged, user_attributes
@@ -35,7 +38,9 @@ from swapstore.paging.tensor import can_be_paged, is_paged, user_attributes
 __all__ = [
     "Snapshot",
     "TensorUpdate",
+    "WaitingTensors",
     "building",
+    "cache_bytes",
     "can_be_paged",
     "can_queue",
     "finish_updates",
@@ -53,6 +58,7 @@ __all__ = [
     "resident",
     "store_of",
     "user_attributes",
+    "versions_of",
     "write_bytes",
     "zeros_for",
 ]

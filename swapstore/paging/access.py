@@ -4,6 +4,7 @@ Tensors go in and come out, so that `PagedStorage` stays inside `paging`.
 """
 
 import contextlib
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -151,3 +152,21 @@ def finish_updates(tensors: Iterable[Tensor]) -> None:
     """Waits for all updates in their stores, and raises if one has failed."""
     for blocks in {t._storage.blocks for t in map(local_of, tensors) if is_paged(t)}:
         blocks.finish_updates()
+
+
+def cache_bytes(tensors: Iterable[Tensor]) -> int | None:
+    """How much stays at hand where the first paged one computes. None if none is paged."""
+    storage = next((t._storage for t in map(local_of, tensors) if is_paged(t)), None)
+    if storage is None:
+        return None
+    return min(storage.blocks.capacity, storage.tier.budget if storage.tier else sys.maxsize)
+
+
+def versions_of(tensors: Iterable[Tensor]) -> list[object]:
+    """For each, a value that changes when it is edited. For a paged one, through `.data` too."""
+    return [
+        (id(t._storage), t._storage.version)
+        if isinstance(t, PagedTensor)
+        else (id(t), t.is_inference() or internals.version_of(t))
+        for t in tensors
+    ]

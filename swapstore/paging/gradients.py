@@ -7,7 +7,9 @@
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +36,37 @@ from swapstore.paging.tensor import (
 )
 
 _UNROUNDED = "_unrounded"  # on an ordinary gradient: its earlier values, and the factor since
+
+
+_more_to_come: ContextVar[Callable[[], bool]] = ContextVar("more_to_come", default=bool)
+
+
+@contextlib.contextmanager
+def with_more_to_come(test: Callable[[], bool]) -> Iterator[None]:
+    """While `test()` holds, another micro-batch is about to add to each gradient that this thread
+    makes, so its norm and its download can wait."""
+    token = _more_to_come.set(test)
+    try:
+        yield
+    finally:
+        _more_to_come.reset(token)
+
+
+@contextlib.contextmanager
+def watching_gradients(notice: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile any thread calls `notice` before it gets or sets any parameter's `grad`."""
+
+    def noticing(access: Any) -> Any:
+        return lambda *args: notice() or access(*args)
+
+    with contextlib.ExitStack() as stack:
+        for cls in (PagedTensor, torch.nn.Parameter):
+            plain: Any = cls.grad
+            undo = (setattr, cls, "grad", plain) if "grad" in vars(cls) else (delattr, cls, "grad")
+            stack.callback(*undo)  # type: ignore[arg-type]
+            accessors = map(noticing, (plain.__get__, plain.__set__, plain.__delete__))
+            cls.grad = property(*accessors)  # type: ignore[assignment]
+        yield
 
 
 def page_gradients(parameter: Tensor) -> None:
@@ -67,7 +100,7 @@ def _page_gradient(parameter: Tensor) -> None:
     if is_paged(gradient := with_padding(local_of(whole))):
         if gradient._storage.tier:
             _write_back(gradient)
-        elif not gradient._storage.oversize:
+        elif not (gradient._storage.oversize or _more_to_come.get()()):
             square_sum(gradient)
     elif can_be_paged(gradient) and gradient is whole:
         internals.base_grad.__set__(parameter, paged_gradient(weight, gradient))
@@ -102,7 +135,7 @@ def _write_back(gradient: PagedTensor) -> None:
     """Has the device work out the norm, and starts the copy to the pool. Neither is waited for."""
     storage = gradient._storage
     assert storage.tier
-    if storage.slot.written and storage.location is IN_BLOCK:
+    if storage.slot.written and storage.location is IN_BLOCK and not _more_to_come.get()():
         start_square_sum(gradient)
         storage.tier.write_back(storage)
 

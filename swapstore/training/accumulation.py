@@ -25,6 +25,7 @@ from swapstore.paging.norms import square_sum
 from swapstore.paging.patches.fsdp import has_shards
 from swapstore.paging.shards import is_sharded, local_of, with_padding
 from swapstore.store import signals
+from swapstore.training.interleaving.group import Call, current_call
 from swapstore.training.scaling import LossScaler
 
 
@@ -43,6 +44,7 @@ class Accumulator:
         self._parameters = parameters
         self.scaler = scaler
         self.micro_batches = micro_batches
+        self.passes = 0  # by `backward`, since the last update
         self._held: dict[Tensor, Tensor] = {}
         self._shown: set[Tensor] = set()  # those whose `grad` includes what is held
         self._is_sum = False  # or else the loop has assigned gradients of a whole loss
@@ -79,10 +81,15 @@ class Accumulator:
 
     def backward(self, share: Tensor, **options: Any) -> None:
         """Adds the gradients of a micro-batch's share of the loss."""
+        call, current = current_call(), Accumulator._pass
         try:
-            self._open(dict.fromkeys(self._all, self.scaler.scale), owner=self)
+            if not (call and current and current.calls - {call} and current.owner is self):
+                self._open(dict.fromkeys(self._all, self.scaler.scale), owner=self)
+            if call and (current := Accumulator._pass):
+                current.calls.add(call)
             self.scaler.apply(share).backward(**options)
         finally:
+            self.passes += 1
             self.close()
 
     def scale(self, share: Tensor) -> Tensor:
@@ -91,6 +98,7 @@ class Accumulator:
 
         def begin(gradient: Tensor) -> None:
             if (owner := reference()) and not _is_running():
+                _run_alone()
                 owner._open(dict.fromkeys(owner._all, scale), owner)
                 _close_with_backward()
 
@@ -100,25 +108,32 @@ class Accumulator:
 
     @classmethod
     def close(cls) -> None:
-        with signals.atomic, torch.no_grad():
+        if cls._pass:
+            cls._pass.calls.discard(current_call())  # type: ignore[arg-type]
+            if cls._pass.calls:
+                return
+        with _bookkeeping():
             current, Accumulator._pass = cls._pass, None
             for each, factor in current.factors.items() if current else ():
                 scale_gradients(each._parameters(), 1 / factor)
                 if current and any(p.grad is not None for p in each._parameters()):
                     each._is_sum = True
-                    if current.is_anybodys:
+                    if current.owner is None:
                         each._show_held()
 
     def restore(self) -> None:
         """Leaves all of the batch's gradients so far in `p.grad`, and nothing held."""
         self.close()
-        with signals.atomic, torch.no_grad():
+        with _bookkeeping():
             self._take_share()
             self._show_held()
             self._held, self._shown, self._is_sum = {}, set(), True
 
     def hold(self) -> None:
-        with signals.atomic:
+        self.close()
+        if self._pass:  # later micro-batches are still in it, and the last of them will hold
+            return
+        with _bookkeeping():
             self.restore()
             for parameter in self._parameters():
                 if parameter.grad is not None:
@@ -143,7 +158,9 @@ class Accumulator:
 
     @classmethod
     def _open(cls, factors: dict["Accumulator", float], owner: "Accumulator | None") -> None:
-        with signals.atomic, torch.no_grad():
+        if (call := current_call()) and cls._pass and cls._pass.calls - {call}:
+            call.run_alone("the function runs backward on several engines")
+        with _bookkeeping():
             cls.close()
             for each in factors:
                 each._take_share()
@@ -152,7 +169,7 @@ class Accumulator:
                 owner.restore()
             for each, factor in factors.items():
                 scale_gradients(each._parameters(), factor)
-            Accumulator._pass = _Pass(factors, is_anybodys=owner is None)
+            Accumulator._pass = _Pass(factors, owner)
 
     def _take_share(self) -> None:
         if not self._is_sum:
@@ -179,21 +196,38 @@ class Accumulator:
 
 
 class _Pass:
-    def __init__(self, factors: dict[Accumulator, float], is_anybodys: bool) -> None:
+    def __init__(self, factors: dict[Accumulator, float], owner: Accumulator | None) -> None:
         self.factors = factors
-        self.is_anybodys = is_anybodys  # no engine made its loss
+        self.owner = owner  # the engine that made its loss
+        self.calls: set[Call] = set()  # interleaved micro-batches share one pass
         # What autograd calls as the pass ends, if it is to. A pass that fails drops it.
         self.callback: ReferenceType[Callable[[], None]] | None = None
 
 
 def _is_running() -> bool:
     current = Accumulator._pass
-    return current is not None and (current.callback is None or current.callback() is not None)
+    if current is None or (current.calls and current_call() not in current.calls):
+        return False
+    return current.callback is None or current.callback() is not None
+
+
+def _run_alone() -> None:
+    """Such a pass scales its own gradients before they join the sum, so it needs them apart."""
+    if call := current_call():
+        call.run_alone("the function calls a loss's own backward in place of engine.backward")
+
+
+@contextlib.contextmanager
+def _bookkeeping() -> Iterator[None]:
+    call = current_call()
+    with signals.atomic, torch.no_grad(), call.unwatched() if call else contextlib.nullcontext():
+        yield
 
 
 @internals.never_compiled
 def _open_unscaled(gradients: object) -> None:
     if not _is_running():
+        _run_alone()
         Accumulator._open({each: each.micro_batches for each in Accumulator._all}, owner=None)
         _close_with_backward()
 

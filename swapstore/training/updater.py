@@ -63,7 +63,7 @@ class Updater:
                 vars(optimizer).pop(_STEPPING, None)
             self.scaler.update(overflowed=not finite)
             self._publish(overflowed=not finite)
-            self.was_applied = finite
+            self.was_applied, self.gradients.passes = finite, 0
         return finite
 
     def restore_scale(self, state: dict[str, float]) -> None:

@@ -131,6 +131,7 @@ class Swapstore(Section):
     device_memory: Size | None = None
     server: Annotated[str, BeforeValidator(_as_path)] | None = None
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    interleave: bool = False
 
 
 class Batches(NamedTuple):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ContextDecorator
@@ -38,7 +39,7 @@ def offload_activations(store: Store) -> AbstractContextManager[None]:
     return _Context(store)
 
 
-class _Ledger:
+class Ledger:
     """One store's saves, in order. Contexts share it, so prefetching runs across them."""
 
     def __init__(self, store: Store) -> None:
@@ -48,6 +49,7 @@ class _Ledger:
         self._lock = threading.RLock()
         self._open_contexts = 0
         self._count = 0
+        self._turns = [0]  # the last save of each, if micro-batches take turns
         self._saves: WeakValueDictionary[int, Save] = WeakValueDictionary()
         self._by_storage: WeakValueDictionary[int, Activation] = WeakValueDictionary()
         self._waiting: dict[ReferenceType[Activation], None] = {}  # not moved yet, oldest first
@@ -64,13 +66,33 @@ class _Ledger:
             if not (self._open_contexts or failed):
                 self._move(list(self._waiting), even_if_used=True)
 
+    def end_turn(self) -> int:
+        """Moves all that is unused, and returns the bytes that stay. Prefetching stops here."""
+        with self._lock:
+            if self._count > self._turns[-1]:
+                self._turns.append(self._count)
+            while self._lingering:
+                self._release_oldest()
+            self._move(list(self._waiting), even_if_used=False)
+            held = (activation.held for weak in self._waiting if (activation := weak()))
+            return sum(storage.nbytes() for storage in held if storage is not None)
+
+    def prefetch_latest(self) -> None:
+        """Starts on the saves that backward will want next."""
+        with self._lock:
+            if save := self._saves.get(max(self._saves, default=0)):
+                self._prefetch_from(save)
+
+    @staticmethod
+    def keep(tensor: Tensor) -> Kept:
+        # An output would own the node that owns it, unless it is detached.
+        return Kept(tensor if _is_weight(tensor) else tensor.detach())
+
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Kept:
-        if _is_weight(tensor):
-            return Kept(tensor)
         # A reentrant checkpoint recomputes in its `backward`, and needs the results at once.
-        if not _is_movable(tensor) or internals.in_custom_backward():
-            return Kept(tensor.detach())  # an output would otherwise own the node that owns it
+        if _is_weight(tensor) or not is_movable(tensor) or internals.in_custom_backward():
+            return self.keep(tensor)
         with self._lock:
             self._move_unused()
             activation = self._hold(tensor)
@@ -127,15 +149,19 @@ class _Ledger:
         activation.held = storage
         self._lingering.append(ref(activation))
         if len(self._lingering) > _LINGERING:
-            oldest = self._lingering.popleft()()
-            if oldest and oldest.copy is not None:
-                oldest.held = None
+            self._release_oldest()
+
+    def _release_oldest(self) -> None:
+        oldest = self._lingering.popleft()()
+        if oldest and oldest.copy is not None:
+            oldest.held = None
 
     def _prefetch_from(self, save: Save) -> None:
         """Prefetches the saves before this one, since backward visits them in reverse."""
         wanted: dict[PagedStorage, None] = {}
         room = self._window
-        for number in range(save.number, save.number - _LOOK_AHEAD, -1):
+        turn_start = self._turns[bisect_left(self._turns, save.number) - 1]
+        for number in range(save.number, max(turn_start, save.number - _LOOK_AHEAD), -1):
             if (earlier := self._saves.get(number)) is None:
                 continue
             activation = earlier.activation
@@ -152,12 +178,12 @@ class _Ledger:
 
 
 # By the store's id. A ledger keeps its store alive, so the id cannot be reused meanwhile.
-_ledgers: WeakValueDictionary[int, _Ledger] = WeakValueDictionary()
+_ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
 
 
 class _Context(ContextDecorator):
     def __init__(self, store: Store) -> None:
-        self._ledger = ledger = _ledgers.get(id(store)) or _Ledger(store)
+        self._ledger = ledger = _ledgers.get(id(store)) or Ledger(store)
         _ledgers[id(store)] = ledger
         self._hooks = torch.autograd.graph.saved_tensors_hooks(ledger.pack, ledger.unpack)
 
@@ -191,7 +217,7 @@ def _is_weight(tensor: Tensor) -> bool:
     return base.is_leaf and (base.requires_grad or isinstance(base, torch.nn.Parameter))
 
 
-def _is_movable(tensor: Tensor) -> bool:
+def is_movable(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return False
     if tensor.is_meta or tensor.is_quantized or not internals.has_own_memory(tensor):

@@ -32,7 +32,7 @@ from swapstore.store import Store
 SMALL_BYTES = 64 * KIB  # anything less stays put
 
 
-def _put(store: Store, flat: Tensor, name: str) -> PagedStorage:
+def put_bytes(store: Store, flat: Tensor, name: str) -> PagedStorage:
     tier = tier_for(store, flat.device)
     copy = PagedStorage(store, flat.nbytes, name, "activations", tier=tier)
     if tier and can_lease([paged := alias_like(copy, flat)]):
@@ -43,7 +43,7 @@ def _put(store: Store, flat: Tensor, name: str) -> PagedStorage:
     return copy
 
 
-def _get(copy: PagedStorage, device: torch.device) -> Tensor:
+def get_bytes(copy: PagedStorage, device: torch.device) -> Tensor:
     heap.note_traffic(copy.nbytes)
     flat = new_bytes(copy.nbytes, device)
     if copy.tier and can_lease([paged := alias_like(copy, flat)]):
@@ -72,13 +72,15 @@ class Activation:
         if footprint.end > storage.nbytes():
             return  # its owner has shrunk it, as FSDP does, and will refill it for backward
         flat = footprint.gather(storage)
-        self.copy = _put(store, flat, self.name) if flat.nbytes >= SMALL_BYTES else flat.clone()
+        self.copy = (
+            put_bytes(store, flat, self.name) if flat.nbytes >= SMALL_BYTES else flat.clone()
+        )
         self.footprint, self.held = footprint, None
 
     def restore(self) -> UntypedStorage:
         copy = self.copy
         assert self.footprint and copy is not None
-        flat = _get(copy, self.device) if isinstance(copy, PagedStorage) else copy.clone()
+        flat = get_bytes(copy, self.device) if isinstance(copy, PagedStorage) else copy.clone()
         storage = self.footprint.scatter(flat)
         self.live = ref(storage)
         return storage

@@ -5,9 +5,8 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swapstore import internals
+from swapstore.paging.access import versions_of
 from swapstore.paging.shards import local_of
-from swapstore.paging.tensor import is_paged
 
 
 class _UnfinishedSteps:
@@ -46,6 +45,4 @@ def _versions_of(optimizer: Optimizer) -> list[object]:
 def _version_of(value: object) -> object:
     if not isinstance(value, Tensor):
         return value if isinstance(value, int | float) else id(value)
-    if is_paged(local := local_of(value)):
-        return id(local._storage), local._storage.version
-    return id(value), value.is_inference() or internals.version_of(value)
+    return versions_of([local_of(value)])[0]

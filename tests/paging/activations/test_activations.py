@@ -39,14 +39,14 @@ def store(open_store):
 @pytest.fixture
 def traffic(monkeypatch):
     """The size of everything put into the store, and of everything taken back."""
-    put, get, sizes = saves._put, saves._get, {"put": [], "get": []}
+    put, get, sizes = saves.put_bytes, saves.get_bytes, {"put": [], "get": []}
 
     def noting(kind, moved):
         sizes[kind].append(moved.nbytes)
         return moved
 
-    monkeypatch.setattr(saves, "_put", lambda *args: noting("put", put(*args)))
-    monkeypatch.setattr(saves, "_get", lambda *args: noting("get", get(*args)))
+    monkeypatch.setattr(saves, "put_bytes", lambda *args: noting("put", put(*args)))
+    monkeypatch.setattr(saves, "get_bytes", lambda *args: noting("get", get(*args)))
     return sizes
 
 
@@ -312,7 +312,7 @@ def test_an_abandoned_graph_frees_its_blocks(store, failing):
 
 
 def test_a_retained_graph_stays_in_the_store(store, monkeypatch):
-    restored, get = [], saves._get
+    restored, get = [], saves.get_bytes
 
     def watching(*args):
         flat = get(*args)
@@ -325,7 +325,7 @@ def test_a_retained_graph_stays_in_the_store(store, monkeypatch):
             x = x * x + 0.5
         return x.sum()
 
-    monkeypatch.setattr(saves, "_get", watching)
+    monkeypatch.setattr(saves, "get_bytes", watching)
     ours, theirs = leaf(), leaf()
     with offload_activations(store):
         loss = loss_of(ours)

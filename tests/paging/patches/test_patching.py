@@ -11,10 +11,11 @@ from swapstore import patching
 from swapstore.hf.internals import LOADER
 from swapstore.paging.patches import catalog
 from swapstore.store import signals
+from swapstore.training.interleaving.planning import BACKWARD
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-CHECKED = (signals.WRAPPING, *catalog.FOR_MODELS, LOADER)
+CHECKED = (signals.WRAPPING, *catalog.FOR_MODELS, LOADER, BACKWARD)
 
 
 def row_of(patch):

@@ -1,0 +1,146 @@
+"""Notices what a call changes on the model, by comparing it with a shallow copy.
+
+It covers each module's attributes, the lists and dictionaries among those (and so parameters,
+buffers and hooks), the attributes of objects such as configs, `requires_grad`, and tensors' edits.
+"""
+
+import functools
+import itertools
+import operator
+from collections import deque
+from collections.abc import Callable, Collection
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from swapstore import internals
+from swapstore.paging import versions_of
+
+_CONTAINERS = (dict, list, set, deque)
+_MOST_ITEMS = 4096  # a larger container is a table, such as a vocabulary
+_MISSING = object()
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class Change(NamedTuple):
+    owner: nn.Module
+    name: str
+    # Puts the old value back (False) or the new one (True). An edit in place has none.
+    apply: Callable[[bool], object] | None
+
+
+class ModelState:
+    def __init__(
+        self, model: nn.Module, driver: object = None, ignored: Collection[str] = ()
+    ) -> None:
+        """The attributes of the `driver`, a trainer, count too, but for the `ignored` ones."""
+        self._model, self._driver, self._ignored = model, driver, ignored
+        self.accept()
+
+    def accept(self) -> None:
+        """Compares with the model as it is now from here on."""
+        containers: dict[int, tuple[nn.Module, str, Any]] = {}
+        tensors: dict[int, tuple[nn.Module, str, Tensor]] = {}
+        for module in self._model.modules():
+            kind, attributes = type(module).__name__, vars(module)
+            containers[id(attributes)] = module, kind, attributes
+            for name, value in attributes.items():
+                if isinstance(value, _CONTAINERS):
+                    if len(value) <= _MOST_ITEMS and "state_dict" not in name:
+                        containers.setdefault(id(value), (module, f"{kind}.{name}", value))
+                elif isinstance(value, Tensor):
+                    tensors.setdefault(id(value), (module, f"{kind}.{name}", value))
+                elif _is_record(value):
+                    containers.setdefault(id(vars(value)), (module, f"{kind}.{name}", vars(value)))
+            own = [*module.named_parameters(recurse=False)]
+            # `group` looks after running statistics.
+            own += (
+                []
+                if internals.has_running_statistics(module)
+                else module.named_buffers(recurse=False)
+            )
+            for name, tensor in own:
+                tensors.setdefault(id(tensor), (module, f"{kind}.{name}", tensor))
+        if (driver := self._driver) is not None:
+            containers[id(vars(driver))] = self._model, type(driver).__name__, vars(driver)
+        self._places = [(*place, place[2].copy()) for place in containers.values()]
+        self._views = [c.values() if isinstance(c, dict) else c for _, _, c in containers.values()]
+        self._values = list(itertools.chain.from_iterable(self._views))
+        self._tensor_places = [p for p in tensors.values() if not nn.parameter.is_lazy(p[2])]
+        self._tensors = [tensor for _, _, tensor in self._tensor_places]
+        self._flags, self._versions = self._tensor_state()
+
+    def changes(self) -> list[Change]:
+        values = list(itertools.chain.from_iterable(self._views))
+        same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+        flags, versions = self._tensor_state()
+        if same and flags == self._flags and versions == self._versions:
+            return []
+        changes = [change for place in self._places for change in self._changes_in(*place)]
+        for index, (owner, name, tensor) in enumerate(self._tensor_places):
+            if versions[index] != self._versions[index]:
+                changes.append(Change(self._model, name, None))
+            if (flag := flags[index]) != self._flags[index]:
+                put = functools.partial(setattr, tensor, "requires_grad")
+                changes.append(Change(owner, f"{name}.requires_grad", _choice(put, not flag, flag)))
+        if not changes:
+            self._values = values
+        return changes
+
+    def _tensor_state(self) -> tuple[list[bool], list[object]]:
+        with internals.below_torch_function():
+            return list(map(_REQUIRES_GRAD, self._tensors)), versions_of(self._tensors)
+
+    def _changes_in(self, owner: nn.Module, name: str, now: Any, before: Any) -> list[Change]:
+        # A hook that is removed and added again has another key.
+        if name.endswith("_hooks") and _is_equivalent([*before.values()], [*now.values()]):
+            return []
+        if not isinstance(now, dict):
+            put = functools.partial(_refill, now)
+            same = _is_equivalent(before, now)
+            return [] if same else [Change(owner, name, _choice(put, before, now.copy()))]
+        pairs = {key: (before.get(key, _MISSING), now.get(key, _MISSING)) for key in before | now}
+        return [
+            Change(owner, f"{name}.{key}", _choice(functools.partial(_put, now, key), old, new))
+            for key, (old, new) in pairs.items()
+            if not (old is new or key in self._ignored or _is_equivalent(old, new))
+        ]
+
+
+def _is_record(value: object) -> bool:
+    kinds = nn.Module, type, FunctionType, MethodType, ModuleType, functools.partial
+    return not isinstance(value, kinds) and type(getattr(value, "__dict__", None)) is dict
+
+
+def _is_equivalent(old: Any, new: Any) -> bool:
+    """Code that switches something off and on again often makes an equal value afresh."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, list | tuple | deque):
+        return len(old) == len(new) and all(map(_is_equivalent, old, new))
+    if isinstance(old, dict):
+        return _is_equivalent(list(old.items()), list(new.items()))
+    if isinstance(old, functools.partial):
+        return _is_equivalent(*((p.func, p.args, p.keywords) for p in (old, new)))
+    if isinstance(old, FunctionType):
+        closures = old.__closure__, new.__closure__
+        cells = [[cell.cell_contents for cell in closure or ()] for closure in closures]
+        return old.__code__ is new.__code__ and all(map(operator.is_, *cells))
+    return isinstance(old, int | float | str | set | MethodType) and bool(old == new)
+
+
+def _choice(put: Callable[[Any], object], old: object, new: object) -> Callable[[bool], object]:
+    return lambda is_new: put(new if is_new else old)
+
+
+def _put(container: dict[Any, Any], key: object, value: object) -> None:
+    if value is _MISSING:
+        container.pop(key, None)
+    else:
+        container[key] = value
+
+
+def _refill(container: Any, items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
