@@ -21,7 +21,6 @@ from swapstore.paging.access import memory_of
 from swapstore.paging.activations.offloading import Ledger, is_movable
 from swapstore.paging.activations.saves import SMALL_BYTES, Kept, get_bytes, put_bytes
 from swapstore.paging.layouts import bytes_at, is_dense, new_bytes
-from swapstore.paging.patches import heap
 from swapstore.paging.tensor import alias_like, is_paged
 from swapstore.store import Store
 
@@ -43,7 +42,6 @@ class WaitingTensors(contextlib.ExitStack):
         self._parked: list[ReferenceType[Tensor]] = []
 
     def __enter__(self) -> WaitingTensors:
-        heap.tune()
         if not internals.saved_tensors_hooks():  # the caller's own come first
             hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._ledger.unpack)
             self.enter_context(hooks)
