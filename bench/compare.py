@@ -17,6 +17,7 @@ import report
 
 LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2}  # the peers round bf16 masters differently
 SUB_GROUPS = ("3e6", "1e7")
+_LORA = "--accumulate 8 --checkpointing --lora"
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class Case:
     target: float | None = None
     options: str = ""
     system: str = "swapstore"
+    interleaves: bool = False
 
     @property
     def ours(self) -> str:
-        return f"{self.system} {self.options} --host-memory {self.budget}"
+        options = self.options + " --interleave" * self.interleaves
+        return f"{self.system} {options} --host-memory {self.budget}"
 
     @property
     def theirs(self) -> str | None:
@@ -51,6 +54,17 @@ SUITES = {
     "bf16": [
         Case("bf16, 8 tokens", "512MiB", "deepspeed --reflow", 1.8, "--dtype bf16 --tokens 8"),
     ],
+    "accumulation": [
+        Case(name, "512MiB", peer, target, options, interleaves="plain loop" not in name)
+        for name, peer, target, options in [
+            ("8 micro-batches", "torch", 0.7, "--accumulate 8"),
+            ("8 micro-batches", "deepspeed", 2.0, "--accumulate 8"),
+            ("2, with checkpointing", None, None, "--accumulate 2 --checkpointing"),
+            ("16, with checkpointing", None, None, "--accumulate 16 --checkpointing"),
+            ("LoRA, 8, with checkpointing", None, None, _LORA),
+            ("The same in a plain loop", None, None, _LORA),
+        ]
+    ],
     "service": [Case("fp32, 32 tokens", "512MiB", "swapstore", 0.85, system="service")],
     "budget": [Case("fp32, 32 tokens", f"{mib}MiB") for mib in (128, 512, 1024, 2048, 4096)],
     # The budget grows with the model, so that the same share of it is on disk.
@@ -58,7 +72,7 @@ SUITES = {
         Case("7 layers", "168MiB", options="--layers 7"),
         Case("24 layers", "512MiB"),
         Case("19 wide layers", "1600MiB", options="--layers 19 --hidden 2048"),
-        Case("1,111 narrow layers", "352MiB", "torch", options="--layers 1111 --hidden 128"),
+        Case("1,111 narrow layers", "352MiB", "torch", 0.6, "--layers 1111 --hidden 128"),
     ],
 }
 

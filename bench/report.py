@@ -73,6 +73,8 @@ def _cells(suite: str, row: Row) -> dict[str, str]:
         "Peak RAM": f"{ours['peak_mib']:,} MiB",
         "Disk bytes per parameter": f"{ours['bytes_per_parameter']:.1f}",
     }
+    if suite == "accumulation":
+        cells["Of those, read"] = f"{ours['read_per_parameter']:.1f}"
     if suite == "size":
         cells["Time per parameter"] = f"{1e9 * ours['step_s'] / ours['parameters']:.1f} ns"
     if peer := row.peer:

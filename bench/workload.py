@@ -41,6 +41,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device-memory", help="swapstore's budget on the GPU")
     parser.add_argument("--sub-group", type=float, default=1e7, help="DeepSpeed's sub_group_size")
     parser.add_argument("--reflow", action="store_true", help="DeepSpeed's fastest 16-bit mode")
+    parser.add_argument("--interleave", action="store_true", help="swapstore's micro-batches")
+    parser.add_argument("--checkpointing", action="store_true", help="of each layer's activations")
+    parser.add_argument("--lora", action="store_true", help="train adapters on a frozen model")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the drive to measure")
     return parser.parse_args()
 
@@ -70,6 +73,13 @@ def make_model(options: argparse.Namespace, gathered=contextlib.nullcontext) -> 
             centre = 1 if parameter.dim() == 1 else 0
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.02 + centre)
             model.parameter_count += parameter.numel()
+    if options.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if options.lora:
+        import peft
+
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     return model
 
 
@@ -166,14 +176,17 @@ def trainer(options: argparse.Namespace, folder: str):
     start = on_deepspeed if options.system == "deepspeed" else on_swapstore
     model, engine = start(options, folder)
 
-    def engine_step(batches):
-        for ids in batches:
-            loss = engine(input_ids=ids, labels=ids).loss
-            yield loss.item()
-            engine.backward(loss)
-            engine.step()
+    def micro_step(ids):
+        loss = engine(input_ids=ids, labels=ids).loss
+        engine.backward(loss)
+        engine.step()
+        return loss.item()
 
-    return model, engine_step
+    if options.interleave:
+        import swapstore
+
+        return model, lambda batches: swapstore.interleave(engine, micro_step, batches)
+    return model, lambda batches: map(micro_step, batches)
 
 
 def main() -> None:
@@ -193,14 +206,16 @@ def main() -> None:
             if options.device == "cuda":
                 torch.cuda.synchronize()
             clock.append(time.perf_counter())
-            traffic.append(sum(kernel_counter("io", f"{n}_bytes", pid) for n in ("read", "write")))
+            traffic.append([kernel_counter("io", f"{n}_bytes", pid) for n in ("read", "write")])
     times = [end - start for start, end in itertools.pairwise(clock[UNTIMED_STEPS - 1 :])]
-    moved = (traffic[-1] - traffic[UNTIMED_STEPS - 1]) / len(times)
+    ends = zip(traffic[UNTIMED_STEPS - 1], traffic[-1], strict=True)
+    read, written = ((end - start) / len(times) / model.parameter_count for start, end in ends)
     report = {
         "parameters": model.parameter_count,
         "tensors": len(list(model.parameters())),
         "step_s": statistics.mean(times),
-        "bytes_per_parameter": moved / model.parameter_count,
+        "bytes_per_parameter": read + written,
+        "read_per_parameter": read,
         "peak_mib": (kernel_counter("status", "VmHWM") - after_imports) // 1024,
         "losses": losses,
         "device": torch.cuda.get_device_name() if options.device == "cuda" else "the CPU",

@@ -10,8 +10,8 @@ from typing import Any
 from swapstore.errors import ConfigError
 from swapstore.training.interleaving.planning import interleave_one_update
 
-# TRL's counter, which only goes up and is only logged.
-_HARMLESS = ("_total_train_tokens",)
+# A counter of TRL's that is only logged, and a hook of which its DPO adds a copy in every step.
+_HARMLESS = ("_total_train_tokens", "make_inputs_require_grads")
 
 
 class _Replay:

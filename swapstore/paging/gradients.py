@@ -57,15 +57,19 @@ def watching_gradients(notice: Callable[[], None]) -> Iterator[None]:
     """Meanwhile any thread calls `notice` before it gets or sets any parameter's `grad`."""
 
     def noticing(access: Any) -> Any:
-        return lambda *args: notice() or access(*args)
+        def notice_first(*args: Any) -> Any:
+            notice()
+            return access(*args)
+
+        return notice_first
 
     with contextlib.ExitStack() as stack:
         for cls in (PagedTensor, torch.nn.Parameter):
             plain: Any = cls.grad
             undo = (setattr, cls, "grad", plain) if "grad" in vars(cls) else (delattr, cls, "grad")
-            stack.callback(*undo)  # type: ignore[arg-type]
+            stack.callback(*undo)
             accessors = map(noticing, (plain.__get__, plain.__set__, plain.__delete__))
-            cls.grad = property(*accessors)  # type: ignore[assignment]
+            cls.grad = property(*accessors)
         yield
 
 

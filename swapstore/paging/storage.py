@@ -85,7 +85,7 @@ class PagedStorage:
         if reused and reused.block:
             block, slot, reused.block, reused.slot = reused.block, reused.slot, None, None
         if tier:
-            self.slot: Slot = tier.slot_for(self, slot)
+            self.slot: Slot = tier.slot_for(self, slot, group)
         self.block: Block = block or blocks.allocate(nbytes, name, group)
 
     def __del__(self) -> None:

@@ -15,6 +15,9 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 NEVER = 1 << 40  # the least distance of a segment that is not expected at all
+# Blocks of this group are written once and asked for by hints. In the history they would only
+# mislead the cursor.
+TRANSIENT_GROUP = "activations"
 _SKIP_LIMIT = 32  # a disagreement this near is taken for a skipped module
 _HINT_GRACE = 256  # how long a hinted segment stays wanted after its turn
 _ACCESSES_KEPT_PER_BLOCK = 64
@@ -38,13 +41,19 @@ class Tracked:
     uses: list[int] = field(default_factory=list)
     last_use: int = 0
     hinted_use: int | None = None
+    is_transient: bool = False
+    # The bytes of it that recent accesses have fetched, and the volume at the last of those.
+    fetched: int = 0
+    last_volume: int = 0
 
 
 Segment = TypeVar("Segment", bound=Tracked)
 
 
 class Forecast(Generic[Segment]):
-    def __init__(self) -> None:
+    def __init__(self, stay: int = 0) -> None:
+        """What was fetched is taken to stay in the cache while `stay` more bytes are."""
+        self.stay = stay
         self.now = 0
         self.cursor: int | None = None
         self.block_count = 0
@@ -55,13 +64,16 @@ class Forecast(Generic[Segment]):
         self._marks: dict[Hashable, int] = {}
         self._ahead = 0  # accesses before this time have been handed out by `upcoming`
 
-    def record(self, segment: Segment, need: Need, nbytes: int, partial: bool = False) -> None:
-        """Notes an access. A `partial` one is to some of the bytes, and the next may be to more."""
+    def record(self, segment: Segment, need: Need, nbytes: int, whole: int = 0) -> None:
+        """Notes an access. It may be to `nbytes` of a larger `whole`, and the next to more."""
         segments = self._segments
         segment.hinted_use = None
+        if segment.is_transient:
+            segment.last_use = self.now
+            return
+        fetched = self._bytes_to_fetch(segment, nbytes, whole or nbytes) if need else 0
         if segments and segments[-1] is segment and self._needs[-1] is need:
-            if partial:
-                self._volumes[-1] += nbytes
+            self._volumes[-1] += fetched if whole else 0
             return
         cursor = self.cursor
         if cursor is not None and cursor < self.now and segments[cursor - self._start] is segment:
@@ -72,7 +84,7 @@ class Forecast(Generic[Segment]):
         segment.last_use = self.now
         segments.append(segment)
         self._needs.append(need)
-        self._volumes.append(self._volumes[-1] + (nbytes if need else 0))
+        self._volumes.append(self._volumes[-1] + fetched)
         self.now += 1
         if len(segments) > _MIN_HISTORY + _ACCESSES_KEPT_PER_BLOCK * self.block_count:
             self._forget_older_half()
@@ -120,6 +132,15 @@ class Forecast(Generic[Segment]):
     def horizon(self) -> int:
         """The distance up to which segments have been fetched."""
         return 0 if self.cursor is None else max(0, self._ahead - self.cursor)
+
+    def _bytes_to_fetch(self, segment: Segment, nbytes: int, whole: int) -> int:
+        """Interleaved micro-batches use a layer many times in a row, and it is fetched once."""
+        volume = self._volumes[-1]
+        if volume - segment.last_volume >= self.stay:
+            segment.fetched = 0
+        nbytes = min(nbytes, whole - segment.fetched)
+        segment.fetched, segment.last_volume = segment.fetched + nbytes, volume
+        return nbytes
 
     def _find_place(self, segment: Segment) -> None:
         uses, cursor = segment.uses, self.cursor

@@ -189,9 +189,15 @@ class Lessor:
         for companion in block.companions or ():
             in_slab = companion.segment.slab is not None
             wanted = Need.CONTENTS if in_slab else Need.NOTHING
-            tenant.forecast.record(companion.segment, wanted, companion.nbytes, in_slab)
+            tenant.forecast.record(
+                companion.segment, wanted, companion.nbytes, _slab_bytes(companion)
+            )
         block.companions = None
-        tenant.forecast.record(block.segment, need, block.nbytes, block.segment.slab is not None)
+        tenant.forecast.record(block.segment, need, block.nbytes, _slab_bytes(block))
+
+
+def _slab_bytes(block: Block) -> int:
+    return 0 if block.segment.slab is None else block.segment.size
 
 
 def _needs_no_read(block: Block) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from swapstore.aio import Geometry
 from swapstore.sizes import KIB, TENSOR_ALIGNMENT, round_up
 from swapstore.store.blocks import Block, Segment
+from swapstore.store.forecast import TRANSIENT_GROUP
 from swapstore.store.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Packer:
 
     def create(self, nbytes: int, name: str, group: str) -> Block:
         if nbytes > self.small_limit:
-            return Block(self._segment(nbytes, None, name), nbytes, name)
+            return Block(self._segment(nbytes, None, name, group), nbytes, name)
         size = round_up(nbytes, TENSOR_ALIGNMENT)
         segment = self._open.get(group)
         if segment is None or not _has_room(segment, size):
@@ -68,14 +69,15 @@ class Packer:
         # Slabs double, so that a few small tensors do not tie up a whole request.
         wanted = max(2 * full.size if full else _FIRST_SLAB, 1 << (4 * size - 1).bit_length())
         slab_size = min(wanted, self._geometry.request_size)
-        segment = self._segment(slab_size, Ranges(slab_size), "")
+        segment = self._segment(slab_size, Ranges(slab_size), "", group)
         self._group_of[segment] = group
         return segment
 
-    def _segment(self, nbytes: int, slab: Ranges[Block] | None, name: str) -> Segment:
+    def _segment(self, nbytes: int, slab: Ranges[Block] | None, name: str, group: str) -> Segment:
         pages = -(-nbytes // self._geometry.page_size)
         size = round_up(nbytes, self._geometry.alignment)
-        return Segment(nbytes, size, array("I", bytes(4 * pages)), slab, self._tenant, name)
+        sums, is_transient = array("I", bytes(4 * pages)), group == TRANSIENT_GROUP
+        return Segment(nbytes, size, sums, slab, self._tenant, name, is_transient=is_transient)
 
 
 def small_limit(geometry: Geometry, capacity: int) -> int:

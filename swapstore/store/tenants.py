@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class Tenant:
     def __init__(self, geometry: Geometry, capacity: int) -> None:
-        self.forecast: Forecast[Segment] = Forecast()
+        self.forecast: Forecast[Segment] = Forecast(stay=capacity // 2)
         self.packer = Packer(geometry, capacity, self)
         self.hints: OrderedDict[Segment, None] = OrderedDict()
         self.updates: deque[Update] = deque()  # may still hold some that were started out of turn

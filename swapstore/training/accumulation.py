@@ -109,7 +109,7 @@ class Accumulator:
     @classmethod
     def close(cls) -> None:
         if cls._pass:
-            cls._pass.calls.discard(current_call())  # type: ignore[arg-type]
+            cls._pass.calls.discard(current_call())
             if cls._pass.calls:
                 return
         with _bookkeeping():

@@ -101,3 +101,18 @@ def test_history_is_bounded_and_forgetting_keeps_the_place():
     assert len(script.forecast._segments) <= 4096
     assert sum(len(block.segment.uses) for block in script.blocks.values()) <= 4096
     assert script.distances("z")[0] >= NEVER
+
+
+def test_a_layer_that_is_used_in_turns_counts_once():
+    script = Script()
+    script.forecast.stay = 300
+    script.play("|abababcdcdcdefefefghghgh" * 2 + "|")
+    assert set(script.upcoming(400)) == set("abcd")
+
+
+def test_transient_blocks_do_not_move_the_cursor():
+    script = Script()
+    for name in "xy":
+        script.block(name).segment.is_transient = True
+    script.play("abxycd" + "cxyba" + "bxycd" + "cxy")
+    assert script.upcoming(200) == "ba"

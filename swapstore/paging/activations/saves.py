@@ -28,13 +28,14 @@ from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import alias_like
 from swapstore.sizes import KIB
 from swapstore.store import Store
+from swapstore.store.forecast import TRANSIENT_GROUP
 
 SMALL_BYTES = 64 * KIB  # anything less stays put
 
 
 def put_bytes(store: Store, flat: Tensor, name: str) -> PagedStorage:
     tier = tier_for(store, flat.device)
-    copy = PagedStorage(store, flat.nbytes, name, "activations", tier=tier)
+    copy = PagedStorage(store, flat.nbytes, name, TRANSIENT_GROUP, tier=tier)
     if tier and can_lease([paged := alias_like(copy, flat)]):
         paged.copy_(flat)
         tier.write_back(copy)

@@ -30,7 +30,7 @@ from swapstore.paging.device.transfers import CopyWorkers, Transfer
 from swapstore.paging.locations import IN_BLOCK
 from swapstore.sizes import GIB, format_size
 from swapstore.store import Access, Blocks, signals
-from swapstore.store.forecast import Forecast, Need, Tracked
+from swapstore.store.forecast import TRANSIENT_GROUP, Forecast, Need, Tracked
 from swapstore.store.monitor import stall_label
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Tier:
         self._backend = backend
         self._blocks = blocks
         self._lock = threading.RLock()
-        self._forecast: Forecast[Slot] = Forecast()
+        self._forecast: Forecast[Slot] = Forecast(stay=self.budget // 2)
         self._held: dict[Slot, None] = {}
         self._ranking: list[Slot] = []
         self._hints: deque[Slot] = deque()
@@ -81,14 +81,19 @@ class Tier:
     def resize(self, budget: int) -> None:
         with self._lock:
             self.budget = self.limit = budget
+            self._forecast.stay = budget // 2
 
-    def slot_for(self, storage: PagedStorage, earlier: Slot | None) -> Slot:
+    def slot_for(self, storage: PagedStorage, earlier: Slot | None, group: str) -> Slot:
         """A slot for the storage. Reusing an empty `earlier` one keeps its forecast."""
         with self._lock:
             self._drop_abandoned()
             if earlier is None:
                 self._forecast.block_count += 1
-                return Slot(nbytes=storage.nbytes, storage=ref(storage))
+                return Slot(
+                    nbytes=storage.nbytes,
+                    storage=ref(storage),
+                    is_transient=group == TRANSIENT_GROUP,
+                )
             earlier.storage = ref(storage)
             return earlier
 

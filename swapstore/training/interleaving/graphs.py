@@ -20,8 +20,8 @@ class Graph:
         self.senders: dict[Node, list[tuple[Node, int]]] = {}
         self.has_hidden_passes = False  # as a re-entrant checkpoint has
         uses: Counter[Node] = Counter()
-        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-        nodes = [node for node in nodes if node is not None]
+        starts = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
+        nodes: list[Node] = [node for node in dict.fromkeys(starts) if node is not None]
         while nodes:
             node = nodes.pop()
             self.has_hidden_passes |= isinstance(node, BackwardCFunction)

@@ -154,7 +154,7 @@ class Call:
             return
         hidden = next((tensor for tensor in inputs if tensor.grad_fn), None)
         # A re-entrant checkpoint runs its layer under `no_grad`, on inputs that have a history.
-        if torch.is_grad_enabled() or any(tensor.requires_grad for tensor in inputs):
+        if torch.is_grad_enabled() or hidden is not None:
             self._stage = stage
             if hidden is not None:
                 hidden.grad_fn.register_prehook(functools.partial(_leave_stage, stage))  # type: ignore[union-attr]

@@ -32,7 +32,8 @@ from swapstore.training.interleaving.stages import layers_of, stages_of
 from swapstore.training.interleaving.state import ModelState
 from swapstore.training.interleaving.turns import spare_threads
 
-Batch, Result = TypeVar("Batch"), TypeVar("Result")
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
 
 _MOST_CALLS = 32  # in a group
 _SPARE_BYTES = 64 * MIB  # that waiting calls may hold, however small a micro-batch is

@@ -13,6 +13,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from swapstore import internals
 from swapstore.paging import versions_of
@@ -34,7 +35,7 @@ class ModelState:
     def __init__(
         self, model: nn.Module, driver: object = None, ignored: Collection[str] = ()
     ) -> None:
-        """The attributes of the `driver`, a trainer, count too, but for the `ignored` ones."""
+        """A `driver`'s attributes count too. `ignored` names attributes and hooks that do not."""
         self._model, self._driver, self._ignored = model, driver, ignored
         self.accept()
 
@@ -53,7 +54,7 @@ class ModelState:
                     tensors.setdefault(id(value), (module, f"{kind}.{name}", value))
                 elif _is_record(value):
                     containers.setdefault(id(vars(value)), (module, f"{kind}.{name}", vars(value)))
-            own = [*module.named_parameters(recurse=False)]
+            own: list[tuple[str, Tensor]] = [*module.named_parameters(recurse=False)]
             # `group` looks after running statistics.
             own += (
                 []
@@ -93,13 +94,21 @@ class ModelState:
             return list(map(_REQUIRES_GRAD, self._tensors)), versions_of(self._tensors)
 
     def _changes_in(self, owner: nn.Module, name: str, now: Any, before: Any) -> list[Change]:
-        # A hook that is removed and added again has another key.
-        if name.endswith("_hooks") and _is_equivalent([*before.values()], [*now.values()]):
-            return []
         if not isinstance(now, dict):
             put = functools.partial(_refill, now)
             same = _is_equivalent(before, now)
             return [] if same else [Change(owner, name, _choice(put, before, now.copy()))]
+        if name.endswith("_hooks"):  # one that is removed and added again has another key
+            hooks = [
+                [
+                    hook
+                    for hook in each.values()
+                    if getattr(hook, "__name__", 0) not in self._ignored
+                ]
+                for each in (before, now)
+            ]
+            if _is_equivalent(*hooks):
+                return []
         pairs = {key: (before.get(key, _MISSING), now.get(key, _MISSING)) for key in before | now}
         return [
             Change(owner, f"{name}.{key}", _choice(functools.partial(_put, now, key), old, new))
@@ -123,6 +132,8 @@ def _is_equivalent(old: Any, new: Any) -> bool:
         return _is_equivalent(list(old.items()), list(new.items()))
     if isinstance(old, functools.partial):
         return _is_equivalent(*((p.func, p.args, p.keywords) for p in (old, new)))
+    if isinstance(old, RemovableHandle):
+        return old.hooks_dict_ref() is new.hooks_dict_ref()
     if isinstance(old, FunctionType):
         closures = old.__closure__, new.__closure__
         cells = [[cell.cell_contents for cell in closure or ()] for closure in closures]
