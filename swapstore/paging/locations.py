@@ -13,7 +13,9 @@ inside `transition`, and sets the new location last: `IN_BLOCK` needs no lock. W
 ordered against other threads, as with ordinary memory.
 
 A new location overrides what it needs of `Location`. If it only has to be read, `OnDemand` does
-the rest.
+the rest. Pass it to a new `PagedStorage`, or inside `transition` call `clear` on an old one, which
+frees its bytes, and then `relocate`. An operation needs the block or `memory`, so the first one
+ends an `OnDemand`. Bytes that must outlast operations in another form belong in the store.
 """
 
 from __future__ import annotations
@@ -105,6 +107,7 @@ class Scaled(Location):
     def move_to_block(self, storage: PagedStorage) -> None:
         if self.is_taken:
             return
+        storage.square_sum = None  # now, since a failure leaves the block partly multiplied
         done, tile = self.progress or (0, None)
         for first, end in tile_ranges(done, storage.nbytes):
             if tile is None:

@@ -14,6 +14,7 @@ from oracle import (
 )
 
 import swapstore
+from swapstore.store import blocks_of
 
 ROUNDING = {"rtol": 1e-5, "atol": 1e-6}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -339,3 +340,19 @@ def test_a_norm_that_overflowed_is_taken_again_after_scaling(open_store):
         parameter.grad.mul_(torch.tensor(1e-22))
     norm = swapstore.clip_grad_norm_(model.parameters(), 1e9)
     assert_same(norm, torch.nn.utils.get_total_norm(p.grad for p in model.parameters()), **ROUNDING)
+
+
+def test_the_norm_is_right_after_applying_a_clip_has_failed(open_store, monkeypatch):
+    def refuse(*arguments):
+        raise swapstore.StorageError("The drive is full.")
+
+    model, plain = swapstore.offload(mlp(depth=1), store := open_store()), mlp(depth=1)
+    set_gradients(0, model, plain)
+    swapstore.clip_grad_norm_(model.parameters(), 0.5)
+    torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+    with monkeypatch.context() as patch, pytest.raises(swapstore.StorageError, match="full"):
+        patch.setattr(type(blocks_of(store)), "write", refuse)
+        next(model.parameters()).grad.sum()
+    norm = swapstore.clip_grad_norm_(model.parameters(), 1e9)
+    assert_same(norm, torch.nn.utils.get_total_norm(p.grad for p in plain.parameters()), **ROUNDING)
+    assert_same_gradients(model, plain, **ROUNDING)
