@@ -112,12 +112,13 @@ def _check_state(
         if not _fits(name, value, parameter, arrays.get(name)):
             raise ValueError(f"the optimizer's {name} does not fit its parameter")
     if arrays or kind in _STATE:
-        if not float(state["step"]) >= 0:
+        step = state["step"] if kind in _STATE else state.get("step", 1)  # torch's SGD has none
+        if not float(step) >= 0:
             raise ValueError("the optimizer's step is not a count")
         needed = tuple(a.name for a in arrays.values() if not a.optional) or _STATE.get(kind, ())
         if kind == "Adafactor":
             needed = ("row_var", "col_var") if parameter.dim() > 1 else ("variance",)
-        if state["step"] and (missing := [name for name in needed if name not in state]):
+        if step and (missing := [name for name in needed if name not in state]):
             raise ValueError(f"the optimizer's state lacks {missing[0]}")
 
 

@@ -83,6 +83,15 @@ def test_checkpoints_are_checked_against_the_rule(tmp_path, problem):
         swapstore.load_checkpoint(tmp_path / "saved", *start())
 
 
+def test_a_checkpoint_may_lack_the_step_as_torchs_sgd_does(tmp_path):
+    model, optimizer = start()
+    train(model, optimizer, range(1))
+    del optimizer.state[model[0].weight]["step"]
+    swapstore.save_checkpoint(tmp_path / "saved", model, optimizer)
+    swapstore.load_checkpoint(tmp_path / "saved", *(resumed := start()))
+    assert_identical(train(*resumed, range(1, 2)), train(model, optimizer, range(1, 2)))
+
+
 def test_a_dtype_without_a_kernel_is_refused():
     weight = nn.Parameter(torch.ones(3, dtype=torch.float64))
     weight.grad = torch.ones_like(weight)
