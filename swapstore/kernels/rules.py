@@ -1,7 +1,7 @@
 """Update rules: an optimizer's state and kernel, as the store, the service and checkpoints see it.
 
-To add an optimizer, write its kernel, describe it here, list it in `RULES`, and subclass
-`optim.base.RuleOptimizer`. This module knows torch's dtypes by name only, as the daemon must.
+CONTRIBUTING.md has the steps for adding one. This module knows torch's dtypes by name only, as the
+daemon must.
 """
 
 import abc

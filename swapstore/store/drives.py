@@ -114,7 +114,7 @@ class Drives:
         truncated = self._truncated[failure.drive] or file.was_truncated()
         if failure.errno == errno.EBADMSG and not truncated:
             self.checksum_errors += 1
-            # A slab is one request, so this is the damaged page's place in it.
+            # A slab is one extent, so this is the damaged page's place in it.
             at = failure.offset - segment.extents[0].offset if segment.extents else 0
             return CorruptionError(
                 f"Checksum mismatch in {segment.describe(at)}, at {where}: "

@@ -66,7 +66,7 @@ class Packer:
             segment, _ = sparse.popitem()
             if _has_room(segment, size):
                 return segment
-        # Slabs double, so that a few small tensors do not tie up a whole request.
+        # Slabs double, so that a few small tensors do not tie up a full-sized one.
         wanted = max(2 * full.size if full else _FIRST_SLAB, 1 << (4 * size - 1).bit_length())
         slab_size = min(wanted, self._geometry.request_size)
         segment = self._segment(slab_size, Ranges(slab_size), "", group)

@@ -1,4 +1,4 @@
-"""Deferred updates: a native kernel run over several blocks, request by request.
+"""Deferred updates: a native kernel run over several blocks, a chunk at a time.
 
 Operands that are in the pool are updated in place. The others stream through the staging buffers
 and never need a region of their own, so an update can be far larger than the pool.
