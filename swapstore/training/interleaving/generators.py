@@ -40,13 +40,18 @@ def _numpy_state() -> tuple[Any, ...]:
     return name, keys.tobytes(), *rest  # type: ignore[attr-defined]
 
 
+def _put_numpy_state(state: tuple[Any, ...]) -> None:
+    name, keys, position, has_normal, normal = state
+    np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_normal, normal))
+
+
 def _kinds() -> list[_Kind]:
     kinds = [
         _of_torch(torch.default_generator),
         _Kind(random.getstate, random.setstate, lambda: random.randrange(_SEEDS), random.seed),
         _Kind(
             _numpy_state,
-            lambda s: np.random.set_state((s[0], np.frombuffer(s[1], np.uint32), *s[2:])),
+            _put_numpy_state,
             lambda: np.random.randint(_SEEDS),
             np.random.seed,
         ),
