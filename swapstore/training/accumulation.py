@@ -114,8 +114,9 @@ class Accumulator:
                 return
         with _bookkeeping():
             current, Accumulator._pass = cls._pass, None
-            for each, factor in current.factors.items() if current else ():
-                scale_gradients(each._parameters(), 1 / factor)
+            for parameter, factor in _by_parameter(current.factors if current else {}).items():
+                scale_gradients([parameter], 1 / factor)
+            for each in current.factors if current else ():
                 if current and any(p.grad is not None for p in each._parameters()):
                     each._is_sum = True
                     if current.owner is None:
@@ -167,8 +168,8 @@ class Accumulator:
                 each._notice_zero_grad()
             if owner:
                 owner.restore()
-            for each, factor in factors.items():
-                scale_gradients(each._parameters(), factor)
+            for parameter, factor in _by_parameter(factors).items():
+                scale_gradients([parameter], factor)
             Accumulator._pass = _Pass(factors, owner)
 
     def _take_share(self) -> None:
@@ -202,6 +203,12 @@ class _Pass:
         self.calls: set[Call] = set()  # interleaved micro-batches share one pass
         # What autograd calls as the pass ends, if it is to. A pass that fails drops it.
         self.callback: ReferenceType[Callable[[], None]] | None = None
+
+
+def _by_parameter(factors: dict[Accumulator, float]) -> dict[Tensor, float]:
+    """One factor for each, though an earlier Trainer or engine may have the same parameters."""
+    ascending = sorted(factors.items(), key=lambda pair: pair[1])
+    return {p: factor for each, factor in ascending if factor != 1 for p in each._parameters()}
 
 
 def _is_running() -> bool:

@@ -117,6 +117,16 @@ def test_a_callback_sees_clipped_gradients_without_the_loss_scale(tmp_path):
     assert norms == pytest.approx([0.01, 0.01], rel=1e-3)
 
 
+def test_an_earlier_trainer_of_the_model_does_not_undo_the_loss_scale_again(tmp_path):
+    model, config = model_of(), auto_config(tmp_path, fp16={"loss_scale": 128})
+    trainers = []
+    for _ in range(2):
+        trainers.append(trainer_for(tmp_path, model, config, fp16=True, max_steps=1))
+        trainers[-1].train()  # its one step has a learning rate of zero
+    first, second = (trainer.state.log_history[0]["grad_norm"] for trainer in trainers)
+    assert second == first > 0
+
+
 def test_the_configs_scheduler_is_filled_from_the_arguments(tmp_path):
     trainer = trainer_for(tmp_path, config=auto_config(tmp_path, scheduler=SCHEDULER), max_steps=5)
     trainer.train()
