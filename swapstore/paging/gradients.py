@@ -145,12 +145,12 @@ def _write_back(gradient: PagedTensor) -> None:
 
 
 def scale_gradient(gradient: Tensor, factor: float, exactly: bool = False) -> None:
-    """Multiplies in place. An ordinary 16-bit gradient has to be rounded, so with `exactly` it
-    keeps a copy of its values for `split_factors`."""
+    """Multiplies in place. A 16-bit gradient is rounded when it is read, or at once if it is not
+    paged. With `exactly` it then keeps a copy of its values for `split_factors`."""
     gradient = with_padding(local_of(gradient))
     if is_paged(gradient):
         whole = covers_storage(gradient) and gradient.dtype in FORMATS
-        if not (whole and gradient._storage.defer_scale(factor, gradient.dtype)):
+        if not (whole and gradient._storage.defer_scale(factor, gradient.dtype, exactly)):
             gradient.detach().mul_(factor)
     elif not internals.is_lazy_zero(gradient):
         if exactly and gradient.itemsize == 2:
@@ -171,6 +171,8 @@ def split_factors(gradients: Iterable[Tensor]) -> Iterator[list[tuple[Tensor, fl
         factors: dict[int, float] = {}
         pairs: list[tuple[Tensor, float]] = []
         for gradient in map(local_of, gradients):
+            if is_paged(gradient) and gradient._storage.unrounded:
+                gradient._storage.defer_scale(1, gradient.dtype, exactly=True)
             if is_paged(gradient) and isinstance((storage := gradient._storage).location, Scaled):
                 if id(storage) not in factors:
                     taken = taking_factor(storage, gradient.dtype)

@@ -100,6 +100,8 @@ class Scaled(Location):
 
     def __init__(self, factor: float, dtype: torch.dtype) -> None:
         self.factor, self.dtype = factor, dtype
+        self.is_exact = False  # reading it must not round the values that the optimizer gets
+        self._unrounded: PagedStorage | None = None
         self.is_taken = False  # the holder of `transition` applies the factor itself
         # If applying it failed: the bytes that are done, and the next tile if that is ready.
         self.progress: tuple[int, Tensor | None] | None = None
@@ -107,6 +109,9 @@ class Scaled(Location):
     def move_to_block(self, storage: PagedStorage) -> None:
         if self.is_taken:
             return
+        if self.is_exact and not self._unrounded:
+            with taking_factor(storage, self.dtype):
+                self._unrounded = storage.duplicate()
         storage.square_sum = None  # now, since a failure leaves the block partly multiplied
         done, tile = self.progress or (0, None)
         for first, end in tile_ranges(done, storage.nbytes):
@@ -118,6 +123,8 @@ class Scaled(Location):
             self.progress, tile = (end, None), None
             heap.note_traffic(end - first)
         storage.relocate(IN_BLOCK)
+        if self._unrounded:
+            storage.unrounded = self._unrounded, Scaled(self.factor, self.dtype)
 
     def times(self, factor: float, dtype: torch.dtype) -> Location | None:
         if self.progress or dtype != self.dtype:

@@ -20,7 +20,7 @@ from swapstore.aio import Kernel
 from swapstore.paging.device import resolve, tier_for
 from swapstore.paging.device.tier import Slot, Tier
 from swapstore.paging.layouts import CPU, TILE_BYTES, byte_tiles, bytes_at, new_bytes, tile_ranges
-from swapstore.paging.locations import IN_BLOCK, Aliased, Location, Moved, transition
+from swapstore.paging.locations import IN_BLOCK, Aliased, Location, Moved, Scaled, transition
 from swapstore.paging.patches import heap
 from swapstore.store import Access, Block, Blocks, Store, blocks_of
 
@@ -49,6 +49,7 @@ class PagedStorage:
         "store",
         "tier",
         "unpadded_count",
+        "unrounded",
         "version",
     )
 
@@ -75,9 +76,10 @@ class PagedStorage:
         self.version = 0  # unlike a tensor's, it counts writes through `.data` too
         self.is_gradient = group == "gradients"
         self.unpadded_count: int | None = None  # the elements before the zeros that pad a shard
-        # Two things that are worked out from the block's bytes, and dropped when those change.
+        # Three things that hold for the block's bytes, and are dropped when those change.
         self.square_sum: tuple[torch.dtype, SupportsFloat] | None = None
         self._shared_copy: ReferenceType[torch.UntypedStorage] | None = None
+        self.unrounded: tuple[PagedStorage, Scaled] | None = None  # as before a factor was applied
         self._snapshots: WeakSet[StorageSnapshot] | None = None
         self._reused = reused
         self._reusable: dict[str, dict[tuple[int, Tier | None], ReusedBlock]] = {}
@@ -157,10 +159,17 @@ class PagedStorage:
             self.tier.sync_block(self)
         return self.block
 
-    def defer_scale(self, factor: float, dtype: torch.dtype) -> bool:
+    def defer_scale(self, factor: float, dtype: torch.dtype, exactly: bool = False) -> bool:
         """Multiplies the values, by leaving a pending factor, or returns False."""
         with transition:
+            if self.unrounded and not self._snapshots:
+                earlier, location = self.unrounded
+                self.drop_device_copy()
+                earlier.block, self.block = self.block, earlier.block
+                self.relocate(location)
             scaled = None if self._snapshots else self.location.times(factor, dtype)
+            if isinstance(scaled, Scaled):
+                scaled.is_exact = exactly and dtype.itemsize == 2
             self.location = scaled or self.location
             return scaled is not None
 
@@ -232,7 +241,7 @@ class PagedStorage:
 
     def relocate(self, location: Location) -> None:
         """Inside `transition`, as the last step of a move."""
-        self.square_sum = self._shared_copy = None
+        self.square_sum = self._shared_copy = self.unrounded = None
         self.location = location
 
     def read_block(self, first: int, end: int, into: Tensor, cache: bool = True) -> None:
@@ -270,7 +279,7 @@ class PagedStorage:
 
     def _note_change(self) -> None:
         """Detaches the snapshots, and drops what was worked out from the values."""
-        self.square_sum = self._shared_copy = None
+        self.square_sum = self._shared_copy = self.unrounded = None
         self.version += 1
         if self._snapshots:
             with transition:

@@ -145,5 +145,6 @@ def test_a_gradient_too_small_for_fp16_still_counts(tmp_path, optimizer, paged):
     engine = swapstore.initialize(model=model, model_parameters=[weight], config=config)[0]
     for _ in range(2):
         engine.backward(weight.float().sum() * 2**-26)
+        assert not weight.grad.any()  # and reading it changes nothing
         engine.step()
     assert set(weight.tolist()) == {-(2**-6)}

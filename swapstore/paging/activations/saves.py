@@ -47,6 +47,8 @@ def put_bytes(store: Store, flat: Tensor, name: str) -> PagedStorage:
 def get_bytes(copy: PagedStorage, device: torch.device) -> Tensor:
     heap.note_traffic(copy.nbytes)
     flat = new_bytes(copy.nbytes, device)
+    if flat.is_cpu:
+        heap.prefer_huge_pages(flat.data_ptr(), flat.nbytes)
     if copy.tier and can_lease([paged := alias_like(copy, flat)]):
         return flat.copy_(paged)
     copy.read(0, copy.nbytes, flat)
