@@ -156,6 +156,8 @@ class Engine(Getters, nn.Module):
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         self._keep(_boundary=is_boundary)
+        if is_boundary and (call := current_call()):
+            call.end_update()
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Changes the number of micro-batches, and keeps their size."""

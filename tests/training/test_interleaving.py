@@ -25,6 +25,7 @@ from oracle import (
     final_stats,
 )
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from twins import language_model
 
@@ -142,7 +143,25 @@ def in_checkpoints(reentrant):
     return Net(call=lambda _, block, x: checkpoint(block, x, use_reentrant=reentrant))
 
 
+class Viewing(Net):
+    """Returns a view of a tensor that its checkpoints use again in backward."""
+
+    def forward(self, x):
+        wide = x.repeat(16, 1) * self.first.bias
+        for block in self.blocks:
+            x = checkpoint(lambda x, block=block: block(x) * wide[:8], x, use_reentrant=False)
+        return x, wide.view(-1)
+
+
+def learn_from_both(model, index):
+    outputs = model(batch(index))
+    loss = outputs[0].square().mean() + outputs[1].mean()
+    loss.backward()
+    return loss.detach() + outputs[1].detach().sum()
+
+
 MODELS = {
+    "an output that is a view": (Viewing, learn_from_both),
     "tied decoder": (lambda: language_model(tie_word_embeddings=True), learn_tokens),
     "checkpointed": (lambda: checkpointed(language_model(), False), learn_tokens),
     "re-entrant": (lambda: checkpointed(language_model(), True), learn_tokens),
@@ -373,6 +392,26 @@ def learn_twice_under_autocast(model, index):
     return loss.detach()
 
 
+def learn_and_edit_through_data(model, index):
+    loss = learn(model, index)
+    model.blocks[0].extra.shift.data += loss
+    return loss
+
+
+def learn_with_plain_attention(model, index):
+    with sdpa_kernel(SDPBackend.MATH):
+        return learn_tokens(model, index)
+
+
+class Shift(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(128))
+
+    def forward(self, x):
+        return x + self.shift
+
+
 class Doubling(nn.Module):
     def forward(self, x):
         return x * (1 + self.training)
@@ -382,6 +421,8 @@ ALWAYS_IN_SEQUENCE = {
     "Stash.auxiliary": (lambda: Net(Stash), learn_with(lambda extra: extra.auxiliary)),
     "Collector.losses": (lambda: Net(Collector), learn_with(lambda extra: extra.losses.pop())),
     "Average.mean": (lambda: Net(Average), learn),
+    "Shift.shift": (lambda: Net(Shift), learn_and_edit_through_data),
+    "sdpa_kernel": (lambda: language_model(num_hidden_layers=2), learn_with_plain_attention),
     "adapters": (lambda: with_lora(language_model()), learn_beside_the_base(True)),
     "uses the gradients": (Net, learn_and_read_a_gradient),
     "the function": (Net, learn_and_step),
@@ -565,6 +606,24 @@ def test_an_engines_batches_may_span_several_updates(tmp_path, settings, backwar
     moved = traffic(engine.store, turns_taken) / traffic(plain.store, in_a_loop)
     assert_same_weights(engine.module, plain.module)
     assert moved < 0.8 or backward
+
+
+def test_a_script_that_sets_the_boundaries_may_span_several_updates(tmp_path):
+    plain, engine = (start(tmp_path / name) for name in "ab")
+    results = []
+
+    def function(engine, index):
+        engine.set_gradient_accumulation_boundary(index in (3, 8, 11))
+        return micro_step(engine, index)
+
+    def turns_taken():
+        results.extend(swapstore.interleave(engine, lambda i: function(engine, i), range(12)))
+
+    def in_a_loop():
+        assert results == [function(plain, index) for index in range(12)]
+
+    assert traffic(engine.store, turns_taken) < 0.8 * traffic(plain.store, in_a_loop)
+    assert_same_weights(engine.module, plain.module)
 
 
 def test_a_run_with_dropout_resumes_exactly_from_a_save_inside_the_function(tmp_path):

@@ -54,8 +54,8 @@ class WaitingTensors(contextlib.ExitStack):
             held = self._ledger.end_turn() + self._small_bytes + 2 * carried_bytes
             self.held_bytes = max(self.held_bytes, held)
             while self._spent:
-                if (output := self._spent.pop()()) is not None and _park(output, self._store):
-                    self._parked.append(ref(output))
+                if (output := self._spent.pop()()) is not None:
+                    self._parked += map(ref, _park(output, self._store))
 
     def prefetch(self) -> None:
         """Before its next turn in backward."""
@@ -146,24 +146,25 @@ class _Parked(Tensor):
             return function(*args, **(kwargs or {}))
 
 
-def _park(tensor: Tensor, store: Store) -> bool:
-    """Only if nothing else can reach its memory."""
-    storage, users = tensor.untyped_storage(), 1 + (internals.base_of(tensor) is not tensor)
-    if type(tensor) is not Tensor or internals.storage_users(tensor) > users:
-        return False
-    if not storage.resizable():
-        return False
+def _park(tensor: Tensor, store: Store) -> set[Tensor]:
+    """Parks it, with its base if it is a view, and returns those. Not if others use its memory."""
+    storage, users = tensor.untyped_storage(), {tensor, internals.base_of(tensor)}
+    is_alone = internals.storage_users(tensor) <= len(users) and storage.resizable()
+    if not is_alone or any(type(user) is not Tensor for user in users):
+        return set()
     copy = put_bytes(store, new_bytes(0, tensor.device).set_(storage), "a model's output")
     storage.resize_(0)
-    vars(tensor)["_parked"], tensor.__class__ = (storage, copy), _Parked
-    return True
+    for user in users:
+        vars(user)["_parked"], user.__class__ = (storage, copy), _Parked
+    return users
 
 
 def _unpark(tensor: object) -> None:
     if isinstance(tensor, _Parked):
         storage, copy = vars(tensor)["_parked"]
-        flat = get_bytes(copy, storage.device)
-        storage.resize_(flat.nbytes)
-        storage.copy_(flat.untyped_storage())
+        if not storage.nbytes():
+            flat = get_bytes(copy, storage.device)
+            storage.resize_(flat.nbytes)
+            storage.copy_(flat.untyped_storage())
         tensor.__class__ = Tensor  # type: ignore[assignment]
         del vars(tensor)["_parked"]

@@ -54,6 +54,7 @@ class Group:
         self.store, self.state, self.generators = store, state, generators
         self.stage_of, self.on_resume, self.offloads = stage_of, on_resume, offloads
         self.calls: list[Call] = []
+        self.tasks: list[Task] = []  # theirs
         self.in_sequence = False
         self.steps_engine = True  # whether each call is expected to
         self.claims: dict[object, Call] = {}  # the latest to claim each
@@ -63,6 +64,7 @@ class Group:
     def run(self, functions: Sequence[tuple[int, Callable[[], Any]]]) -> list[Call]:
         """Returns the calls that it made, which may be only the first few."""
         self.calls = [Call(self, *pair) for pair in functions]
+        self.tasks = [call.task for call in self.calls]
         try:
             with self.cleanup:
                 if len(self.calls) == 1:
@@ -70,10 +72,10 @@ class Group:
                     self.calls[0].run()
                 else:
                     torch.clear_autocast_cache()
-                    take_turns([call.task for call in self.calls], lambda: self.in_sequence)
+                    take_turns(self.tasks, lambda: self.in_sequence)
             return [call for call in self.calls if call.is_done]
         finally:
-            self.calls, self.claims, self.gated = [], {}, set()
+            self.calls, self.tasks, self.claims, self.gated = [], [], {}, set()
 
 
 class Call:
@@ -82,6 +84,7 @@ class Call:
         self.task = Task(self.run)
         self.result: Any = None
         self.is_done = self.has_stepped = False
+        self.ends_update = False  # it has said that it will update the weights
         self.obstacle: str | None = None  # why it could not take turns
         self.is_obstacle_late = False  # it came after backward, and so hinders only later calls
         self.notes: dict[str, Any] = {}  # the engine's
@@ -118,6 +121,12 @@ class Call:
 
     def wait_for_earlier(self) -> None:
         self._wait(lambda: not self.earlier())
+
+    def end_update(self) -> None:
+        """Leaves the later calls to the next group, unless they have started."""
+        if not self._later():
+            self.ends_update, end = True, self.group.calls.index(self) + 1
+            del self.group.calls[end:], self.group.tasks[end:]
 
     def run_alone(self, reason: str) -> None:
         """Returns once the gradients are as the plain loop has them here. No more turns follow."""
@@ -248,9 +257,9 @@ class Call:
             return False
         return not self._has_hidden_passes or self.group.stage_of.get(shared) in self._stages_done
 
-    def _check_state(self) -> list[Change]:
+    def _check_state(self, thorough: bool = False) -> list[Change]:
         """If this call has changed the model, hides that from the earlier ones until they end."""
-        changes = self.group.state.changes()
+        changes = self.group.state.changes(thorough)
         if changes:
             self._stop_turns(reason := f"the function changes {changes[0].name}")
             if self.earlier():
@@ -269,7 +278,7 @@ class Call:
 
     def _finish(self) -> None:
         self.wait_for_earlier()
-        for change in (changes := self._check_state()):
+        for change in (changes := self._check_state(thorough=True)):
             for later in self._later():
                 if change.owner in later._entered or change.owner not in self._entered:
                     self._fail(f"the function changes {change.name}")

@@ -77,9 +77,12 @@ def interleave(
     remaining, results = iter(batches), []
     count_to_update = getattr(type(model), "_micro_batches_to_update", None)
     module: Any = model.module if count_to_update else model
-    while part := list(itertools.islice(remaining, count_to_update and count_to_update(model))):
+    while True:
+        # Where an engine's script decides on the updates, a whole data loader must not be read.
+        count = count_to_update and (count_to_update(model) or _MOST_CALLS)
+        if not (part := list(itertools.islice(remaining, count))):
+            return results
         results += interleave_one_update(module, function, part)
-    return results
 
 
 def interleave_one_update(
@@ -205,7 +208,8 @@ def _learn(model: nn.Module, history: _History, calls: list[Call], last_index: i
     obstacles = [
         call.obstacle
         for call in calls
-        if call.obstacle and not (call.is_obstacle_late and call.index == last_index)
+        if call.obstacle
+        and not (call.is_obstacle_late and (call.ends_update or call.index == last_index))
     ]
     if obstacles and history.calls:  # a first call may well set things up
         _say_once(model, "obstacle", f"micro-batches run in sequence while {obstacles[0]}")

@@ -2,6 +2,7 @@
 
 It covers each module's attributes, the lists and dictionaries among those (and so parameters,
 buffers and hooks), the attributes of objects such as configs, `requires_grad`, and tensors' edits.
+It also covers those of torch's settings that all threads share, and that a `with` often changes.
 """
 
 import functools
@@ -12,16 +13,34 @@ from collections.abc import Callable, Collection
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.backends import cuda, cudnn, mkldnn
 from torch.utils.hooks import RemovableHandle
 
 from swapstore import internals
 from swapstore.paging import versions_of
+from swapstore.sizes import MIB
 
 _CONTAINERS = (dict, list, set, deque)
 _MOST_ITEMS = 4096  # a larger container is a table, such as a vocabulary
 _MISSING = object()
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_MOST_COPIED_BYTES = MIB  # of one buffer
+
+# Each has a name, a getter and a setter.
+_SETTINGS: list[tuple[str, Callable[[], Any], Callable[[Any], object]]] = [
+    ("sdpa_kernel", cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    ("sdpa_kernel", cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    ("sdpa_kernel", cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    ("sdpa_kernel", cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    ("default dtype", torch.get_default_dtype, torch.set_default_dtype),
+    *(
+        (name, functools.partial(getattr, owner, key), functools.partial(setattr, owner, key))
+        for name, owner in [("cudnn.flags", cudnn), ("mkldnn.flags", mkldnn)]
+        for key in ("enabled", "deterministic")
+    ),
+]
 
 
 class Change(NamedTuple):
@@ -71,8 +90,25 @@ class ModelState:
         self._tensor_places = [p for p in tensors.values() if not nn.parameter.is_lazy(p[2])]
         self._tensors = [tensor for _, _, tensor in self._tensor_places]
         self._flags, self._versions = self._tensor_state()
+        self._settings = [get() for _, get, _ in _SETTINGS]
+        self._copies = [
+            (name, tensor, _bytes_of(tensor))
+            for _, name, tensor in self._tensor_places
+            if _is_small_buffer(tensor)
+        ]
 
-    def changes(self) -> list[Change]:
+    def changes(self, thorough: bool = False) -> list[Change]:
+        """A `thorough` look compares small buffers' values, as `.data` hides an edit."""
+        changes = self._changes_to_model()
+        for (name, get, put), old in zip(_SETTINGS, self._settings, strict=True):
+            if (new := get()) != old:
+                changes.append(Change(self._model, f"torch's {name}", _choice(put, old, new)))
+        for name, tensor, copy in self._copies if thorough else ():
+            if tensor.device != copy.device or not torch.equal(_bytes_of(tensor), copy):
+                changes.append(Change(self._model, name, None))
+        return changes
+
+    def _changes_to_model(self) -> list[Change]:
         values = list(itertools.chain.from_iterable(self._views))
         same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
         flags, versions = self._tensor_state()
@@ -115,6 +151,20 @@ class ModelState:
             for key, (old, new) in pairs.items()
             if not (old is new or key in self._ignored or _is_equivalent(old, new))
         ]
+
+
+def _is_small_buffer(tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided:
+        return False
+    is_plain = not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    return is_plain and 0 < tensor.nbytes <= _MOST_COPIED_BYTES
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """A copy. Unlike its values, these equal themselves where there is a NaN."""
+    flat = tensor.new_empty(tensor.numel())
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8)
 
 
 def _is_record(value: object) -> bool:
