@@ -11,11 +11,11 @@ INLINE float load(const void *values, uint64_t i, uint32_t format) {
                                : from_fp16(((const uint16_t *)values)[i]);
 }
 
-/* The last three are constants at every call, so each combination gets its own loop. */
+/* The last four are constants at every call, so each combination gets its own loop. */
 INLINE void update(const struct sw_adam a, uint64_t count, void *restrict weights,
                    const void *restrict gradients, float *restrict means, float *restrict squares,
-                   void *restrict masters, float *restrict maxima, uint32_t format, bool amsgrad,
-                   bool coupled) {
+                   void *restrict masters, float *restrict maxima, uint32_t format, bool wide,
+                   bool amsgrad, bool coupled) {
     uint16_t *halves = weights;
     for (uint64_t i = 0; i < count; i++) {
         float weight = load(weights, i, format);
@@ -27,7 +27,7 @@ INLINE void update(const struct sw_adam a, uint64_t count, void *restrict weight
             weight = to_fp16(master) == halves[i] ? master : weight;
         }
 
-        float gradient = load(gradients, i, format) * a.gradient_scale;
+        float gradient = load(gradients, i, wide ? SW_FP32 : format) * a.gradient_scale;
         /* The terms can cancel, and Adam magnifies what is left. So round once, as torch does. */
         if (coupled)
             gradient = (float)(gradient + (double)a.coupled_decay * weight);
@@ -51,18 +51,18 @@ INLINE void update(const struct sw_adam a, uint64_t count, void *restrict weight
     }
 }
 
-INLINE void update_format(const struct sw_adam *a, void *const *o, uint64_t count,
-                          uint32_t format) {
+INLINE void update_format(const struct sw_adam *a, void *const *o, uint64_t count, uint32_t format,
+                          bool wide) {
     void *masters = format == SW_FP32 ? NULL : o[4];
     float *maxima = a->amsgrad ? o[format == SW_FP32 ? 4 : 5] : NULL;
     if (a->amsgrad && a->coupled_decay != 0)
-        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, true, true);
+        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, wide, true, true);
     else if (a->amsgrad)
-        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, true, false);
+        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, wide, true, false);
     else if (a->coupled_decay != 0)
-        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, false, true);
+        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, wide, false, true);
     else
-        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, false, false);
+        update(*a, count, o[0], o[1], o[2], o[3], masters, maxima, format, wide, false, false);
 }
 
 enum { LANES = 32, RUN = 1024 };
@@ -91,11 +91,15 @@ INLINE double sum_squares(const void *values, uint64_t count, uint32_t format) {
 #define DEFINE_LEVEL(level, target)                                                                \
     target static void update_##level(const struct sw_adam *a, void *const *o, uint64_t count) {   \
         if (a->format == SW_FP32)                                                                  \
-            update_format(a, o, count, SW_FP32);                                                   \
+            update_format(a, o, count, SW_FP32, false);                                            \
+        else if (a->format == SW_BF16 && a->wide_gradient)                                         \
+            update_format(a, o, count, SW_BF16, true);                                             \
         else if (a->format == SW_BF16)                                                             \
-            update_format(a, o, count, SW_BF16);                                                   \
+            update_format(a, o, count, SW_BF16, false);                                            \
+        else if (a->wide_gradient)                                                                 \
+            update_format(a, o, count, SW_FP16, true);                                             \
         else                                                                                       \
-            update_format(a, o, count, SW_FP16);                                                   \
+            update_format(a, o, count, SW_FP16, false);                                            \
     }                                                                                              \
     target static double sum_squares_##level(const void *values, uint64_t size, uint32_t format) { \
         return format == SW_FP32   ? sum_squares(values, size / 4, SW_FP32)                        \

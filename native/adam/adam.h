@@ -15,6 +15,7 @@ enum { SW_PORTABLE, SW_AVX2, SW_AVX512 };
 
 struct sw_adam {
     uint32_t format, level, amsgrad;
+    uint32_t wide_gradient; /* it is in fp32, whatever the weight's format */
     float gradient_scale;  /* unscaling, clipping, and the sign for `maximize` */
     float coupled_decay;   /* Adam's weight decay, added to the gradient */
     float decay_factor;    /* AdamW's: 1 - lr * weight_decay */
@@ -28,8 +29,8 @@ struct sw_adam {
 uint32_t sw_best_level(void);
 
 /* An sw_kernel. `arguments` is a struct sw_adam, and the operands are: the weight and its gradient
- * in `format`; both moments in fp32; for bf16 the master's low 16 bits, or for fp16 the fp32
- * master; and with `amsgrad` the running maximum. */
+ * in `format` (but see `wide_gradient`); both moments in fp32; for bf16 the master's low 16 bits,
+ * or for fp16 the fp32 master; and with `amsgrad` the running maximum. */
 void sw_adam_kernel(const void *arguments, void *const *operands, uint64_t first, uint64_t count);
 
 /* An sw_kernel over bytes. `arguments` is a struct sw_squares. Each call covers at most one piece,

@@ -20,7 +20,9 @@ from swapstore.checkpoint.workers import needing_memory
 from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, SwapError, first_few
 from swapstore.optim.base import RuleOptimizer, all_parameters, expect_new_weights
+from swapstore.optim.state import widened
 from swapstore.paging import identity_of
+from swapstore.paging.gradients import gradient_dtype
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.store import signals
 
@@ -159,7 +161,7 @@ class _Plan:
         for name, gradient in values.get("gradients", {}).items():
             if name in parameters:
                 _require_shape(gradient, parameters[name], f"the gradient of {name}")
-                if gradient.dtype != parameters[name].dtype:
+                if gradient.dtype not in _gradient_dtypes(parameters[name]):
                     raise Mismatch(f"the gradient of {name} was saved as {gradient.dtype}")
         if self._optimizer is not None:
             optimizers.reorder(values["optimizer"], self._positions)
@@ -175,7 +177,10 @@ class _Plan:
             unfinished_steps.discard(self._optimizer)
         if "gradients" in values:
             for name, parameter in names.parameters(self._model).items():
-                parameter.grad = values["gradients"].get(name)
+                gradient = values["gradients"].get(name)
+                if gradient is not None and gradient.dtype != gradient_dtype(parameter):
+                    gradient = widened(gradient, "gradients")
+                parameter.grad = gradient
 
     def _pair_model(self, missing: Missing) -> dict[str, Tree]:
         """Returns what only the model's own `load_state_dict` can take, such as extra state."""
@@ -243,9 +248,16 @@ class _Plan:
         parameters = names.parameters(self._model)
         for name, tree in gradients.items():
             if key := tensor_key(tree):
-                self.targets.require_like(key, parameters[name], f"the gradient of {name}")
+                dtypes = _gradient_dtypes(parameters[name])
+                self.targets.require_like(key, parameters[name], f"the gradient of {name}", dtypes)
                 self.targets.state_of(parameters[name], key, "gradients", parameters[name].grad)
         self._trees["gradients"] = _as_tree(gradients)
+
+
+def _gradient_dtypes(parameter: Tensor) -> tuple[torch.dtype, ...]:
+    """Those that it loads, its own first. A 16-bit sum can go on in fp32, but not the reverse."""
+    own = gradient_dtype(parameter)
+    return (own, parameter.dtype) if own == torch.float32 and parameter.itemsize == 2 else (own,)
 
 
 def _require_shape(value: object, like: Tensor, name: str) -> None:

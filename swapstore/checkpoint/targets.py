@@ -44,11 +44,14 @@ class Targets:
         elif self._keys[identity][0] != key:
             raise Mismatch(f"{name} is tied to {self._keys[identity][1]}, but was saved apart")
 
-    def require_like(self, key: str, tensor: Tensor, name: str) -> None:
-        if not self._fits(key, tensor):
-            stored = self._stored[key]
+    def require_like(
+        self, key: str, tensor: Tensor, name: str, dtypes: tuple[torch.dtype, ...] = ()
+    ) -> None:
+        """It has to have the tensor's shape, and one of `dtypes`: by default the tensor's."""
+        stored, dtypes = self._stored[key], dtypes or (tensor.dtype,)
+        if stored.shape != list(tensor.shape) or stored.torch_dtype not in dtypes:
             raise Mismatch(
-                f"{name} is {tensor.dtype} {tuple(tensor.shape)}, and was saved as "
+                f"{name} is {dtypes[0]} {tuple(tensor.shape)}, and was saved as "
                 f"{stored.torch_dtype} {tuple(stored.shape)}"
             )
 

@@ -70,6 +70,7 @@ def plan(
         sequence=sequence_length,
         accumulation=accumulation or given.get("accumulation", 1),
         checkpointing=checkpointing,
+        fp32_gradients=given.get("fp32_gradients", False),
     )
     available = available_memory()
     recommended = sizing.recommended_budget(job, available)
@@ -116,6 +117,7 @@ def _from_config(path: Path, ranks: int) -> dict[str, Any]:
         "ram_only": not (config.nvme_paths or config.swapstore.server),
         "batch": micro,
         "accumulation": accumulation,
+        "fp32_gradients": config.data_types.grad_accum_dtype == "fp32",
     }
 
 

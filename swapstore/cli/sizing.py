@@ -36,10 +36,17 @@ class Job:
     sequence: int
     accumulation: int
     checkpointing: bool
+    fp32_gradients: bool = False
 
     @property
     def trained(self) -> int:
         return self.lora_rank * self.model.linear_edges or self.model.parameters
+
+    @property
+    def gradient_width(self) -> int:
+        """That of the model's own weights. Adapters are always in fp32."""
+        is_wide = self.fp32_gradients and not self.lora_rank
+        return _WIDTHS["fp32" if is_wide else self.precision][0]
 
 
 class _Kind(NamedTuple):
@@ -78,7 +85,7 @@ def traffic(job: Job, budget: int) -> Traffic:
 
 
 def smallest_budget(job: Job) -> int:
-    whole = 2 * job.model.largest_untiled * _WIDTHS[job.precision][0] // job.ranks
+    whole = 2 * job.model.largest_untiled * job.gradient_width // job.ranks
     return max(_LEAST_BUDGET, round_up(with_staging(whole), MIB))
 
 
@@ -93,7 +100,7 @@ def recommended_budget(job: Job, available: int) -> int:
 
 def outside_pool(job: Job) -> int:
     """A rank's other RAM: fresh gradients, the heap's slack, bookkeeping and gathered weights."""
-    model, width = job.model, _WIDTHS[job.precision][0]
+    model, width = job.model, job.gradient_width
     gathered = 2 * (model.largest + model.parameters // model.layers) * (job.ranks > 1)
     return _HEAP + _PER_TENSOR * model.tensors + 2 * width * (model.largest + gathered)
 
@@ -115,7 +122,7 @@ def _kinds(job: Job) -> list[_Kind]:
     kinds = [
         _Kind((model.parameters - model.looked_up) * width, 2 * passes, writes),
         _Kind(model.looked_up * width, passes, writes),
-        _Kind(job.trained * trained_width, passes, passes),
+        _Kind(job.trained * max(trained_width, job.gradient_width), passes, passes),
         _Kind(job.trained * state, 1, 1),
     ]
     return kinds + [_Kind(job.trained * trained_width, 2 * passes, 1)] * bool(job.lora_rank)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from swapstore.errors import SwapError
+from swapstore.paging.gradients import gradient_dtype
 from swapstore.paging.shards import is_sharded
 
 _MODULUS = (1 << 31) - 1
@@ -42,7 +43,7 @@ def synchronize(parameters: Sequence[Tensor]) -> None:
             wide = torch.promote_types(parameter.dtype, torch.float32)
             total = torch.zeros(parameter.shape, dtype=wide, device=parameter.device)
             if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad = torch.zeros_like(parameter, dtype=gradient_dtype(parameter))
             dist.all_reduce(total.add_(parameter.grad, alpha=1 / dist.get_world_size()))
             parameter.grad.copy_(total)
 

@@ -22,8 +22,10 @@ from swapstore.distributed.units import units_of
 from swapstore.errors import ConfigError
 from swapstore.optim.state import new_state
 from swapstore.paging import identity_of, is_in_file, user_attributes
+from swapstore.paging.gradients import gradient_dtype
 from swapstore.paging.layouts import TILE_BYTES
 from swapstore.paging.models import retire
+from swapstore.paging.patches.fsdp import set_gradient_dtype
 from swapstore.paging.shards import is_sharded, local_of, own_part, rows_of
 
 _SUCCESSOR = "_sharded_successor"
@@ -200,6 +202,8 @@ def _fill(target: Tensor, source: Tensor, name: str, from_own: bool) -> None:
 
 def _hand_over(original: Tensor, successor: Tensor) -> None:
     vars(successor).update(user_attributes(original))
+    if gradient_dtype(original) != original.dtype:
+        set_gradient_dtype(successor, gradient_dtype(original))
     for hook in retire(original):
         successor.register_post_accumulate_grad_hook(hook)
     setattr(original, _SUCCESSOR, successor)

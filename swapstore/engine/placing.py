@@ -1,7 +1,9 @@
 """Finds the store and the precision that a config asks for, and places a model accordingly."""
 
+from collections.abc import Iterable
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from swapstore.distributed import launching
 from swapstore.engine import saving
@@ -12,7 +14,7 @@ from swapstore.paging import store_of
 from swapstore.paging.patches.guards import refuse_partitioned
 from swapstore.store import Store
 from swapstore.training.placing import device_for, place
-from swapstore.training.precision import Precision
+from swapstore.training.precision import Precision, accumulate_in_fp32
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -33,7 +35,14 @@ def place_by_config(model: nn.Module, config: Config, device: torch.device | Non
         )
     budget = config.swapstore.device_memory
     place(model, store, precision_of(config), device or device_for(model), budget)
+    follow_accumulation_dtype(model.parameters(), config)
     return store
+
+
+def follow_accumulation_dtype(parameters: Iterable[Tensor], config: Config) -> None:
+    """Even with one micro-batch a step, since a loop may still add up many backward passes."""
+    if config.data_types.grad_accum_dtype == "fp32":
+        accumulate_in_fp32(parameters)
 
 
 def precision_of(config: Config) -> Precision:

@@ -14,6 +14,7 @@ from swapstore.engine.config import Config, Source, load_config
 from swapstore.engine.engine import Engine
 from swapstore.errors import ConfigError
 from swapstore.log import announce
+from swapstore.optim.base import all_parameters
 from swapstore.training.updater import move_to_fast_path
 
 
@@ -63,6 +64,8 @@ def initialize(
         optimizer = optimizer(parameters)
     if optimizer is not None:
         sharding.rebind(optimizer)
+        # Some may be from outside the model.
+        placing.follow_accumulation_dtype(all_parameters(optimizer), settings)
         move_to_fast_path(optimizer)
         if lr_scheduler is None:
             lr_scheduler = scheduler_from(settings, optimizer)
@@ -87,10 +90,10 @@ def scheduler_from(config: Config, optimizer: Optimizer) -> Any:
 def check_accumulation(config: Config) -> None:
     dtype = config.data_types.grad_accum_dtype
     accumulates = config.batches(launching.world_size()).accumulation > 1
-    if accumulates and dtype not in (None, config.precision):
+    if accumulates and dtype not in (None, "fp32", config.precision):
         raise ConfigError(
             f"data_types.grad_accum_dtype is {dtype}, which is not supported: gradients "
-            f"accumulate in the weights' precision, {config.precision}. Remove it."
+            f"accumulate in the weights' precision, {config.precision}, or in fp32."
         )
 
 

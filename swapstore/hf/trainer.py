@@ -78,7 +78,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings:
-            self._follow_arguments()
+            settings = self._follow_arguments()
+            placing.follow_accumulation_dtype(self.model.parameters(), settings)  # for any new ones
         try:
             return super().train(*args, **kwargs)
         finally:

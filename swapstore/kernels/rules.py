@@ -7,9 +7,9 @@ daemon must.
 import abc
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from swapstore import kernels
 from swapstore.kernels._native import ffi, lib
@@ -73,11 +73,19 @@ class UpdateRule(abc.ABC):
         """Whether the kernel takes this part of the state, with these settings."""
         return True
 
+    @property
+    def gradient_dtype(self) -> str:
+        return self.dtype
+
+    def for_gradient(self, dtype: str) -> Self | None:
+        """This rule for a gradient whose dtype is not the weight's, if the kernel takes that."""
+        return None
+
     @cached_property
     def arrays(self) -> tuple[Array, ...]:
         """The kernel's operands: the weight, its gradient, and the state in use."""
-        given = Array("weight", self.dtype), Array("gradient", self.dtype, written=False)
-        return *given, *filter(self.uses, self.state)
+        gradient = Array("gradient", self.gradient_dtype, written=False)
+        return Array("weight", self.dtype), gradient, *filter(self.uses, self.state)
 
     @cached_property
     def arguments(self) -> int:
@@ -107,6 +115,15 @@ class AdamRule(UpdateRule):
     decoupled: bool = False
     amsgrad: bool = False
     gradient_scale: float = 1
+    wide_gradient: bool = False  # fp32, beside a 16-bit weight
+
+    @property
+    def gradient_dtype(self) -> str:
+        return "float32" if self.wide_gradient else self.dtype
+
+    def for_gradient(self, dtype: str) -> Self | None:
+        is_wide = self.dtype in MASTERS and dtype == "float32"
+        return replace(self, wide_gradient=True) if is_wide else None
 
     @property
     def state(self) -> tuple[Array, ...]:
@@ -123,6 +140,7 @@ class AdamRule(UpdateRule):
             "format": kernels.FORMATS[self.dtype],
             "level": kernels.level,
             "amsgrad": self.amsgrad,
+            "wide_gradient": self.wide_gradient,
             "gradient_scale": self.gradient_scale,
             "coupled_decay": 0 if self.decoupled else self.weight_decay,
             "decay_factor": 1 - self.lr * self.weight_decay if self.decoupled else 1,

@@ -115,6 +115,8 @@ class RuleOptimizer(Optimizer):
             step = state["step"].item() + times[id(parameter)]
             scale = -factor if group.get("maximize") else factor
             rule = self._rule_for(dtype_name(parameter), group, step, scale)
+            if gradient.dtype != parameter.dtype:
+                rule = _rule_for_gradient(rule, gradient)
             rule = rules.setdefault(rule, rule)
             operands += complete_state(parameter, state, rule.arrays[2:])
             if not operands[0].numel():
@@ -242,12 +244,16 @@ def skip_step(optimizer: Optimizer, norm: float, expected: bool = False) -> None
         warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
+def _rule_for_gradient(rule: UpdateRule, gradient: Tensor) -> UpdateRule:
+    if adapted := rule.for_gradient(dtype_name(gradient)):
+        return adapted
+    raise ConfigError(
+        f"A torch.{rule.dtype} parameter has a {gradient.dtype} gradient, which swapstore's "
+        f"{rule.name} does not support. Leave `grad_dtype` unset."
+    )
+
+
 def _gradient_for(parameter: Tensor, gradient: Tensor) -> Tensor:
-    if gradient.dtype != parameter.dtype:
-        raise ConfigError(
-            f"A {parameter.dtype} parameter has a {gradient.dtype} gradient, which swapstore's "
-            "optimizers do not support. Leave `grad_dtype` unset."
-        )
     weight = local_of(parameter)
     if is_paged(weight) and can_be_paged(gradient):
         return paged_gradient(weight, gradient)

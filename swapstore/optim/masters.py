@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from swapstore.kernels.rules import MASTERS
-from swapstore.optim.state import dtype_name, new_state
+from swapstore.optim.state import dtype_name, widened
 from swapstore.paging.gradients import scale_gradient, split_factors
 from swapstore.paging.layouts import tiles_of
 from swapstore.paging.patches.unfinished import unfinished_steps
@@ -51,10 +51,10 @@ def _master_for(weight: Tensor, state: dict[str, Any]) -> Tensor:
     for name, value in state.items():
         # Made by the optimizer's constructor, or rounded by its `load_state_dict`.
         if isinstance(value, Tensor) and value.dtype == weight.dtype:
-            state[name] = _widened(value, name)
+            state[name] = widened(value, name)
     master: Tensor | None = state.get(_MASTER)
     if master is None or (master.shape, master.device) != (weight.shape, weight.device):
-        master = state[_MASTER] = _widened(weight, _MASTER)
+        master = state[_MASTER] = widened(weight, _MASTER)
     else:
         exact = local_of(master)
         for tile in tiles_of(exact):  # where the user has edited the weight, that wins
@@ -65,13 +65,7 @@ def _master_for(weight: Tensor, state: dict[str, Any]) -> Tensor:
 
 def _widened_gradient(gradient: Tensor) -> Tensor:
     with split_factors([gradient]) as [(values, factor)]:
-        wide = _widened(sharded_like(values, gradient), "gradients")
+        wide = widened(sharded_like(values, gradient), "gradients")
     if factor != 1:
         scale_gradient(wide, factor)
     return wide
-
-
-def _widened(tensor: Tensor, role: str) -> Tensor:
-    if tensor.is_sparse:
-        return tensor.float()
-    return new_state(tensor, role, torch.float32).copy_(tensor)

@@ -52,6 +52,13 @@ def new_state(parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     return zeros_for(parameter, dtype, f"{name} of", name)
 
 
+def widened(tensor: Tensor, role: str) -> Tensor:
+    """Its values in fp32, paged if it is."""
+    if tensor.is_sparse:
+        return tensor.float()
+    return new_state(tensor, role, torch.float32).copy_(tensor)
+
+
 def _new_array(parameter: Tensor, array: Array) -> Tensor:
     dtype = getattr(torch, array.dtype)
     if array.block == 1:

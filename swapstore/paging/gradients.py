@@ -73,6 +73,11 @@ def watching_gradients(notice: Callable[[], None]) -> Iterator[None]:
         yield
 
 
+def gradient_dtype(tensor: Tensor) -> torch.dtype:
+    """What autograd casts the tensor's gradient to. Only a leaf has a `grad_dtype`."""
+    return (tensor.grad_dtype if tensor.is_leaf else None) or tensor.dtype
+
+
 def page_gradients(parameter: Tensor) -> None:
     differentiable = parameter.is_floating_point() or parameter.is_complex()
     if not differentiable or _page_gradient in internals.accumulate_hooks(parameter).values():

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -14,7 +14,9 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
 from swapstore import internals
+from swapstore.optim.state import widened
 from swapstore.paging import can_be_paged
+from swapstore.paging.patches.fsdp import set_gradient_dtype
 
 # DeepSpeed also narrows `arange` and `tensor`, which ruins the position tables made from them.
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.randn)
@@ -48,6 +50,17 @@ def cast_model(model: nn.Module, precision: Precision) -> None:
         return tensor.to(target) if target and _is_castable(tensor) else tensor
 
     internals.apply_to_tensors(model, cast)
+
+
+def accumulate_in_fp32(parameters: Iterable[Tensor]) -> None:
+    """Gives the 16-bit ones fp32 gradients. That includes frozen ones, which may be unfrozen."""
+    for parameter in parameters:
+        if parameter.dtype in (torch.bfloat16, torch.float16):
+            gradient, parameter.grad = parameter.grad, None
+            set_gradient_dtype(parameter, torch.float32)
+            if gradient is not None and gradient.dtype != torch.float32:
+                gradient = widened(gradient.detach(), "gradients")
+            parameter.grad = gradient
 
 
 @contextlib.contextmanager

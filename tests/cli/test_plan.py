@@ -71,6 +71,12 @@ def test_disk_and_traffic_are_within_a_tenth_of_a_real_run(
     assert planned["written_bytes_per_step"] == pytest.approx(written, rel=0.1, abs=0.03 * read)
 
 
+def test_fp32_gradients_are_counted(tmp_path):
+    config = nvme_config(tmp_path, bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"})
+    (tmp_path / "job.json").write_text(json.dumps(config))
+    assert plan("1B", "--config", tmp_path / "job.json", "--json")["state_bytes"] == 16e9
+
+
 def test_a_parameter_count():
     options = "--precision", "bf16", "--ranks", 8, "--drives", 4, "--bandwidth", "5GB", "--json"
     planned = plan("70B", "--host-memory", "64GiB", *options)

@@ -122,6 +122,39 @@ def sixteen_bits_resume_exactly(folder):
 
 
 @scenario
+def sixteen_bit_gradients_add_up_in_fp32(folder):
+    config = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    config |= {"gradient_accumulation_steps": 4}
+    engine, plain = start(folder, Net(), **config), Net().bfloat16()
+    engine.module.to("cpu")  # which makes new shards
+    train(engine, range(2)).save_checkpoint(folder)
+    resumed = start(folder, Net(1), **config)
+    resumed.load_checkpoint(folder)
+    for each in (engine, resumed):
+        train(each, [2]).backward(each(ids_of(3)))
+    for block in plain.blocks:  # as under FSDP, a block adds up its input's gradients first
+        block.register_forward_pre_hook(lambda module, inputs: inputs[0].clone())
+    sums = [torch.zeros(p.shape) for p in plain.parameters()]
+    for step in range(4):
+        for ids in ids_of(step, whole=True).chunk(ranks := dist.get_world_size()):
+            gradients = torch.autograd.grad(plain(ids) / 4, list(plain.parameters()))
+            for total, gradient in zip(sums, gradients, strict=True):
+                total += gradient.float() / ranks
+    for parameter, total in zip(engine.parameters(), sums, strict=True):
+        assert parameter.grad.dtype == torch.float32 and is_paged(local_of(parameter.grad))
+        if is_sharded(parameter):
+            assert_same(parameter.grad.full_tensor(), total, rtol=1e-5, atol=1e-7)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("swapstore.optim.base.update_now")
+        engine.step()
+        resumed.step()
+    norm = nn.utils.get_total_norm(sums).item()
+    assert engine.get_global_grad_norm() == pytest.approx(norm, rel=1e-5)
+    assert_matches(resumed.module, engine.module)
+    assert_went_to_disk(engine.store)
+
+
+@scenario
 def an_overflow_on_one_rank_skips_the_step_on_all(folder):
     engine = start(folder, Net(), fp16={"enabled": True, "initial_scale_power": 8, "hysteresis": 1})
     for step in range(4):

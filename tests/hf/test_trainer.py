@@ -127,6 +127,30 @@ def test_an_earlier_trainer_of_the_model_does_not_undo_the_loss_scale_again(tmp_
     assert second == first > 0
 
 
+def test_bf16_gradients_add_up_in_fp32(tmp_path):
+    class Noting(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            sums.append([p.grad.clone() for p in model.parameters()])
+
+    sums, model = [], model_of()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+        parameter.grad_dtype = torch.float32
+    config = auto_config(tmp_path, bf16="auto", data_types={"grad_accum_dtype": "fp32"})
+    options = {"max_steps": 1, "gradient_accumulation_steps": 4, "max_grad_norm": 0}
+    plain = trainer_for(tmp_path, model, library=transformers, **options)
+    plain.add_callback(Noting())
+    plain.optimizer = torch.optim.SGD(model.parameters())  # torch's Adam takes no `grad_dtype`
+    plain.train()
+    paged = trainer_for(tmp_path, config=config, bf16=True, **options)
+    paged.add_callback(Noting())
+    paged.train()
+    for theirs, ours in zip(*sums, strict=True):
+        assert ours.dtype == torch.float32
+        assert_same(ours, theirs)
+    assert_went_to_disk(paged.store)
+
+
 def test_the_configs_scheduler_is_filled_from_the_arguments(tmp_path):
     trainer = trainer_for(tmp_path, config=auto_config(tmp_path, scheduler=SCHEDULER), max_steps=5)
     trainer.train()

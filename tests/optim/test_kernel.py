@@ -10,6 +10,8 @@ from swapstore.paging.norms import FORMATS, square_sum
 
 SIZES = [1, 7, 16, 33, 1023, 70_001]
 DTYPES = list(FORMATS)
+# A weight's dtype and its gradient's.
+PAIRS = [(d, d) for d in DTYPES] + [(d, torch.float32) for d in DTYPES if d.itemsize == 2]
 
 
 @pytest.fixture(params=["portable", "AVX2", "AVX-512"])
@@ -27,21 +29,22 @@ def master_of(optimizer, parameter):
     return state.get("master", parameter.detach())
 
 
-def run_both(ours_class, torch_class, dtype, steps=6, **options):
+def run_both(ours_class, torch_class, dtype, grad_dtype, steps=6, **options):
     torch.manual_seed(0)
     ours = [torch.randn(size).to(dtype).requires_grad_() for size in SIZES]
     masters = [p.detach().float().clone().requires_grad_() for p in ours]
     optimizer, reference = ours_class(ours, **options), torch_class(masters, **options)
     for _ in range(steps):
         for parameter, master in zip(ours, masters, strict=True):
-            parameter.grad = torch.randn_like(parameter)
+            parameter.grad_dtype = grad_dtype
+            parameter.grad = torch.randn_like(parameter, dtype=grad_dtype)
             master.grad = parameter.grad.float().clone()
         optimizer.step()
         reference.step()
     return optimizer, ours, reference, masters
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "grad_dtype"), PAIRS)
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
 @pytest.mark.parametrize(
     "options",
@@ -51,9 +54,9 @@ def run_both(ours_class, torch_class, dtype, steps=6, **options):
         {"lr": 1e-2, "weight_decay": 0.1, "amsgrad": True, "maximize": True, "betas": (0.0, 0.5)},
     ],
 )
-def test_matches_torch_on_fp32_masters(level, dtype, name, options):
+def test_matches_torch_on_fp32_masters(level, dtype, grad_dtype, name, options):
     classes = getattr(swapstore, name), getattr(torch.optim, name)
-    optimizer, ours, reference, masters = run_both(*classes, dtype, **options)
+    optimizer, ours, reference, masters = run_both(*classes, dtype, grad_dtype, **options)
     for parameter, master in zip(ours, masters, strict=True):
         our_master = master_of(optimizer, parameter)
         assert_same(our_master, master, rtol=1e-5, atol=2e-6)
@@ -64,12 +67,24 @@ def test_matches_torch_on_fp32_masters(level, dtype, name, options):
         assert_same(parameter[~tie], our_master.to(dtype)[~tie])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_levels_agree_bit_for_bit(level, dtype, monkeypatch):
-    _, here, *_ = run_both(swapstore.AdamW, torch.optim.AdamW, dtype)
+@pytest.mark.parametrize(("dtype", "grad_dtype"), PAIRS)
+def test_levels_agree_bit_for_bit(level, dtype, grad_dtype, monkeypatch):
+    _, here, *_ = run_both(swapstore.AdamW, torch.optim.AdamW, dtype, grad_dtype)
     monkeypatch.setattr(kernels, "level", 0)
-    _, portable, *_ = run_both(swapstore.AdamW, torch.optim.AdamW, dtype)
+    _, portable, *_ = run_both(swapstore.AdamW, torch.optim.AdamW, dtype, grad_dtype)
     assert all(map(torch.equal, here, portable))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "grad_dtype"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float16)]
+)
+def test_other_gradients_are_refused(dtype, grad_dtype):
+    parameter = torch.ones(4, dtype=dtype, requires_grad=True)
+    parameter.grad_dtype = grad_dtype
+    parameter.sum().backward()
+    with pytest.raises(swapstore.ConfigError, match="grad_dtype"):
+        swapstore.Adam([parameter]).step()
+    assert parameter.tolist() == [1] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

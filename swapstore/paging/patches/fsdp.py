@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from swapstore import internals
 from swapstore.errors import ConfigError
 from swapstore.paging.device import resolve, tier_for
-from swapstore.paging.gradients import page_gradients
+from swapstore.paging.gradients import gradient_dtype, page_gradients
 from swapstore.paging.patches.guards import holds_paged
 from swapstore.paging.shards import is_sharded, local_of, set_local
 from swapstore.paging.storage import PagedStorage
@@ -26,6 +26,7 @@ from swapstore.patching import Function, Patch
 from swapstore.store import Store
 
 _SHOWN = "_shown_whole"  # on a record, inside `showing_whole`
+_GRADIENT_DTYPE = "_chosen_grad_dtype"  # on a record, since `Module.to` resets a shard's own
 
 
 def _paging_shard(their_init: Function) -> Function:
@@ -63,6 +64,28 @@ def _keeping_shard(their_reset: Function) -> Function:
         _link(record)
 
     return reset
+
+
+def _reducing_to_gradient_dtype(their_post_backward: Function) -> Function:
+    """FSDP knows no `grad_dtype`, and would round what it has reduced to the weights' dtype."""
+
+    def post_backward(group: Any, *args: Any, **kwargs: Any) -> Any:
+        for record in group.fsdp_params:
+            shard = record.sharded_param
+            wanted = gradient_dtype(shard)
+            if wanted != shard.dtype and shard.requires_grad and is_paged(local_of(shard)):
+                group._orig_dtype = wanted
+                group._reduce_dtype = record.reduce_dtype = record.reduce_dtype or wanted
+        return their_post_backward(group, *args, **kwargs)
+
+    return post_backward
+
+
+def set_gradient_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
+    """Sets `grad_dtype`, and for a shard has FSDP's record remember it."""
+    parameter.grad_dtype = dtype
+    if link := vars(parameter).get("_record"):
+        vars(link())[_GRADIENT_DTYPE] = dtype
 
 
 def has_shards(model: nn.Module) -> bool:
@@ -153,6 +176,8 @@ def _link(record: Any) -> None:
         data._storage.unpadded_count = count if count < data.numel() else None
         vars(parameter)["_record"] = _Link(record)
         page_gradients(parameter)
+        if (dtype := vars(record).get(_GRADIENT_DTYPE)) and parameter.grad_dtype != dtype:
+            parameter.grad_dtype = dtype
 
 
 class _Link(ref):  # type: ignore[type-arg]
@@ -177,18 +202,20 @@ def _refuse_cpu_offload(record: Any) -> None:
 
 
 _RECORD = "_fully_shard._fsdp_param.FSDPParam"
+_GROUP = "_fully_shard._fsdp_param_group.FSDPParamGroup"
 _USED = "_sharded_param_data sharded_param sharded_size padded_sharded_param_size to_sharded"
 _USED += " to_sharded_dtensor _setattr_on_modules"
 FSDP2 = Patch(
     "FSDP2",
-    "Wrappers on the methods that make a parameter's shard and its gathered copy",
-    "They page the shards of a paged model.",
+    "Wrappers on the methods that shard a parameter, gather it, and reduce its gradient",
+    "They page the shards of a paged model, and follow their `grad_dtype`.",
     module="torch.distributed.fsdp",
     wraps={
         f"{_RECORD}._init_sharded_param": _paging_shard,
         f"{_RECORD}.reset_sharded_param": _keeping_shard,
         f"{_RECORD}.init_all_gather_outputs": _outside_inference_mode,
         f"{_RECORD}.init_unsharded_param": _outside_inference_mode,
+        f"{_GROUP}.post_backward": _reducing_to_gradient_dtype,
     },
     needs=["FSDPModule._get_fsdp_state", *(f"{_RECORD}.{name}" for name in _USED.split())],
     refuses={f"fully_shard|{_RECORD}.__init__": holds_paged},

@@ -14,23 +14,26 @@ from torch import Tensor
 
 from swapstore import internals
 from swapstore.errors import BudgetError
+from swapstore.paging.gradients import gradient_dtype
 from swapstore.paging.ops.operands import Args, Kwargs
 from swapstore.paging.ops.tiled.rows import has_rows, look_up, read_rows, row_tiles, write_rows
-from swapstore.paging.tensor import PagedTensor, alias_like, is_paged
+from swapstore.paging.tensor import PagedTensor, alias, is_paged
 from swapstore.sizes import MIB
 from swapstore.store.budget import with_staging
 
 
 def _zero_gradient(weight: PagedTensor) -> PagedTensor:
+    layout = torch.empty(weight.shape, dtype=gradient_dtype(weight), device="meta")
     if torch.is_grad_enabled():
-        enough = with_staging(2 * weight._storage.nbytes) // MIB + 2  # the weight and its gradient
+        both = weight._storage.nbytes * (1 + layout.itemsize / weight.itemsize)
+        enough = with_staging(int(both)) // MIB + 2  # the weight and its gradient
         raise BudgetError(
             f"{weight._storage.name} is larger than the pool, and its tiled gradient cannot "
             "be differentiated again (create_graph=True). "
             f"Raise host_memory to at least {enough}MiB."
         )
-    storage = weight._storage.derive(weight.nbytes, "the gradient of", "gradients", recurs=True)
-    return alias_like(storage, weight)
+    storage = weight._storage.derive(layout.nbytes, "the gradient of", "gradients", recurs=True)
+    return alias(storage, layout.dtype, weight.shape, weight.stride())
 
 
 class _Linear(torch.autograd.Function):
