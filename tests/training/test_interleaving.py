@@ -23,6 +23,7 @@ from oracle import (
     assert_went_to_disk,
     batch,
     final_stats,
+    mlp,
 )
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -229,6 +230,16 @@ def test_calls_start_with_the_callers_settings(open_store):
         assert compare(open_store("512KiB"), Net, function, steps=1)
 
 
+def test_an_output_that_the_users_hooks_have_saved_stays_in_memory(open_store):
+    def function(model, index):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+            loss = model(model(batch(index).repeat(16, 1))).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    assert compare(open_store("256KiB"), lambda: mlp(depth=6), function, steps=1)
+
+
 def test_each_call_keeps_its_own_autocast_and_grad_mode(open_store):
     def function(model, index):
         with torch.no_grad():
@@ -403,6 +414,32 @@ def learn_with_plain_attention(model, index):
         return learn_tokens(model, index)
 
 
+def with_feature_hook(rebinds):
+    model, features, feature = Net(), {}, None
+
+    def store(module, inputs, output):
+        features["middle"] = output.detach()
+
+    def rebind(module, inputs, output):
+        nonlocal feature
+        feature = output.detach()
+
+    model.blocks[5].register_forward_hook(rebind if rebinds else store)
+    model.feature = lambda: features.get("middle", feature)
+    return model
+
+
+def learn_with_features(model, index):
+    loss = (model(batch(index)) - model.feature()).square().mean()
+    loss.backward()
+    return loss.detach()
+
+
+def learn_with_a_passing_hook(model, index):
+    with model.blocks[5].register_forward_hook(lambda module, inputs, output: output * index):
+        return learn(model, index)
+
+
 class Shift(nn.Module):
     def __init__(self):
         super().__init__()
@@ -423,10 +460,13 @@ ALWAYS_IN_SEQUENCE = {
     "Average.mean": (lambda: Net(Average), learn),
     "Shift.shift": (lambda: Net(Shift), learn_and_edit_through_data),
     "sdpa_kernel": (lambda: language_model(num_hidden_layers=2), learn_with_plain_attention),
+    "state of a hook": (lambda: with_feature_hook(False), learn_with_features),
+    "hook's `feature`": (lambda: with_feature_hook(True), learn_with_features),
+    "forward_hooks": (Net, learn_with_a_passing_hook),
     "adapters": (lambda: with_lora(language_model()), learn_beside_the_base(True)),
     "uses the gradients": (Net, learn_and_read_a_gradient),
     "the function": (Net, learn_and_step),
-    "accumulated twice": (Net, lambda model, index: learn(model, index) + learn(model, index + 9)),
+    "backward twice": (Net, lambda model, index: learn(model, index) + learn(model, index + 9)),
     "twice under autocast": (Net, learn_twice_under_autocast),
     "runs twice": (
         lambda: Net(lambda: nn.BatchNorm1d(128), lambda _, block, x: block(block(x))),

@@ -62,9 +62,12 @@ class WaitingTensors(contextlib.ExitStack):
         self._ledger.prefetch_latest()
 
     def note_outputs(self, outputs: object) -> None:
-        for output in tree_leaves(outputs) if self._offloads else ():
+        # Somebody else's hooks may have saved the very tensor, which then looks unused.
+        packer = getattr((internals.saved_tensors_hooks() or [None])[0], "__self__", None)
+        can_park = self._offloads and isinstance(packer, WaitingTensors | Ledger)
+        for output in tree_leaves(outputs) if can_park else ():
             if isinstance(output, Tensor) and output.grad_fn and is_movable(output):
-                output.grad_fn.register_prehook(functools.partial(_note, self._spent, ref(output)))
+                output.grad_fn.register_hook(functools.partial(_note, self._spent, ref(output)))
 
     @contextlib.contextmanager
     def in_backward(self, shared: Sequence[Sequence[Sender]]) -> Iterator[None]:
@@ -105,7 +108,7 @@ def _key_of(tensor: Tensor) -> object:
     )
 
 
-def _note(spent: list[ReferenceType[Tensor]], output: ReferenceType[Tensor], _: object) -> None:
+def _note(spent: list[ReferenceType[Tensor]], output: ReferenceType[Tensor], *_: object) -> None:
     spent.append(output)
 
 

@@ -186,6 +186,8 @@ class Call:
                 self.group.cleanup.callback(node.register_prehook(hook).remove)
         if not is_outermost:
             return run()
+        if self._passes_done:  # later calls take the first pass for the only one
+            self._stop_turns("the function runs backward twice")
         if graph.reuses_a_cast:
             self._stop_turns(reason := "a weight is used twice under autocast")
             if self._was_cast:

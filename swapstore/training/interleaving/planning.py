@@ -74,7 +74,8 @@ def interleave(
         raise ConfigError(f"interleave takes a model or an engine, not {type(model).__name__}.")
     if not callable(function):
         raise ConfigError(f"interleave takes a function of a batch, not {type(function).__name__}.")
-    remaining, results = iter(batches), []
+    remaining = iter(batches)
+    results: list[Result] = []
     count_to_update = getattr(type(model), "_micro_batches_to_update", None)
     module: Any = model.module if count_to_update else model
     while True:

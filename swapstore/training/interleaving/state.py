@@ -2,15 +2,15 @@
 
 It covers each module's attributes, the lists and dictionaries among those (and so parameters,
 buffers and hooks), the attributes of objects such as configs, `requires_grad`, and tensors' edits.
-It also covers those of torch's settings that all threads share, and that a `with` often changes.
+It also covers the variables that hooks use, and those of torch's settings that all threads share.
 """
 
 import functools
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Collection
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterator
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +24,13 @@ from swapstore.sizes import MIB
 
 _CONTAINERS = (dict, list, set, deque)
 _MOST_ITEMS = 4096  # a larger container is a table, such as a vocabulary
+_DEPTH = 2  # of containers inside an attribute
 _MISSING = object()
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _MOST_COPIED_BYTES = MIB  # of one buffer
 
-# Each has a name, a getter and a setter.
-_SETTINGS: list[tuple[str, Callable[[], Any], Callable[[Any], object]]] = [
+_Variable = tuple[str, Callable[[], Any], Callable[[Any], object]]  # a name, a getter and a setter
+_SETTINGS: list[_Variable] = [
     ("sdpa_kernel", cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
     ("sdpa_kernel", cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
     ("sdpa_kernel", cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
@@ -50,6 +51,64 @@ class Change(NamedTuple):
     apply: Callable[[bool], object] | None
 
 
+class _Findings:
+    """All that there is to watch. Containers and tensors are kept by id, with owner and name."""
+
+    def __init__(self) -> None:
+        self.containers: dict[int, tuple[nn.Module, str, Any]] = {}
+        self.tensors: dict[int, tuple[nn.Module, str, Tensor]] = {}
+        self.variables = [(f"torch's {name}", get, put) for name, get, put in _SETTINGS]
+        self._hooks: set[int] = set()
+
+    def add_module(self, module: nn.Module) -> None:
+        kind, attributes = type(module).__name__, vars(module)
+        self.containers[id(attributes)] = module, kind, attributes
+        for name, value in attributes.items():
+            if "state_dict" not in name or isinstance(value, Tensor):
+                # `group` looks after running statistics.
+                skips = name == "_buffers" and internals.has_running_statistics(module)
+                self._add(module, f"{kind}.{name}", value, 0 if skips else _DEPTH)
+            if name.endswith("_hooks") and isinstance(value, dict) and "state_dict" not in name:
+                for hook in value.values():
+                    self._add_hook(module, hook)
+
+    def _add(self, owner: nn.Module, name: str, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            self.tensors.setdefault(id(value), (owner, name, value))
+            return
+        if not isinstance(value, _CONTAINERS) and _is_record(value):
+            # Its own attributes, and the containers among them, but no objects beyond.
+            depth, value = 0 if _is_ours(value) else min(depth, 1), vars(value)
+        if not isinstance(value, _CONTAINERS) or len(value) > _MOST_ITEMS:
+            return
+        self.containers.setdefault(id(value), (owner, name, value))
+        if depth and value:
+            stem = name.removesuffix("._parameters").removesuffix("._buffers")
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if isinstance(item, (Tensor, *_CONTAINERS)):
+                    self._add(owner, f"{stem}.{key}", item, depth - 1)
+
+    def _add_hook(self, owner: nn.Module, hook: Any) -> None:
+        """Adds the places where it could keep what it sees, as one that collects features does."""
+        if id(hook) in self._hooks or _is_ours(hook):
+            return
+        self._hooks.add(id(hook))
+        reached = [hook]
+        if isinstance(hook, functools.partial):
+            reached = [*hook.args, *hook.keywords.values()]
+            self._add_hook(owner, hook.func)
+        elif isinstance(hook, MethodType):
+            reached = [hook.__self__]
+            self._add_hook(owner, hook.__func__)
+        elif isinstance(hook, FunctionType):
+            variables = list(_variables_of(hook))
+            self.variables += variables
+            reached = [*(hook.__defaults__ or ()), *(get() for _, get, _ in variables)]
+        for value in reached:
+            place = f"the state of a hook on {type(owner).__name__}"
+            self._add(owner, place, vars(value) if isinstance(value, nn.Module) else value, 1)
+
+
 class ModelState:
     def __init__(
         self, model: nn.Module, driver: object = None, ignored: Collection[str] = ()
@@ -60,37 +119,19 @@ class ModelState:
 
     def accept(self) -> None:
         """Compares with the model as it is now from here on."""
-        containers: dict[int, tuple[nn.Module, str, Any]] = {}
-        tensors: dict[int, tuple[nn.Module, str, Tensor]] = {}
+        found = _Findings()
         for module in self._model.modules():
-            kind, attributes = type(module).__name__, vars(module)
-            containers[id(attributes)] = module, kind, attributes
-            for name, value in attributes.items():
-                if isinstance(value, _CONTAINERS):
-                    if len(value) <= _MOST_ITEMS and "state_dict" not in name:
-                        containers.setdefault(id(value), (module, f"{kind}.{name}", value))
-                elif isinstance(value, Tensor):
-                    tensors.setdefault(id(value), (module, f"{kind}.{name}", value))
-                elif _is_record(value):
-                    containers.setdefault(id(vars(value)), (module, f"{kind}.{name}", vars(value)))
-            own: list[tuple[str, Tensor]] = [*module.named_parameters(recurse=False)]
-            # `group` looks after running statistics.
-            own += (
-                []
-                if internals.has_running_statistics(module)
-                else module.named_buffers(recurse=False)
-            )
-            for name, tensor in own:
-                tensors.setdefault(id(tensor), (module, f"{kind}.{name}", tensor))
+            found.add_module(module)
         if (driver := self._driver) is not None:
-            containers[id(vars(driver))] = self._model, type(driver).__name__, vars(driver)
+            found.containers[id(vars(driver))] = self._model, type(driver).__name__, vars(driver)
+        containers, tensors = found.containers, found.tensors
         self._places = [(*place, place[2].copy()) for place in containers.values()]
         self._views = [c.values() if isinstance(c, dict) else c for _, _, c in containers.values()]
         self._values = list(itertools.chain.from_iterable(self._views))
         self._tensor_places = [p for p in tensors.values() if not nn.parameter.is_lazy(p[2])]
         self._tensors = [tensor for _, _, tensor in self._tensor_places]
         self._flags, self._versions = self._tensor_state()
-        self._settings = [get() for _, get, _ in _SETTINGS]
+        self._variables = [(name, get, put, get()) for name, get, put in found.variables]
         self._copies = [
             (name, tensor, _bytes_of(tensor))
             for _, name, tensor in self._tensor_places
@@ -100,9 +141,9 @@ class ModelState:
     def changes(self, thorough: bool = False) -> list[Change]:
         """A `thorough` look compares small buffers' values, as `.data` hides an edit."""
         changes = self._changes_to_model()
-        for (name, get, put), old in zip(_SETTINGS, self._settings, strict=True):
-            if (new := get()) != old:
-                changes.append(Change(self._model, f"torch's {name}", _choice(put, old, new)))
+        for name, get, put, old in self._variables:
+            if not _is_equivalent(old, new := get()):
+                changes.append(Change(self._model, name, _choice(put, old, new)))
         for name, tensor, copy in self._copies if thorough else ():
             if tensor.device != copy.device or not torch.equal(_bytes_of(tensor), copy):
                 changes.append(Change(self._model, name, None))
@@ -153,6 +194,26 @@ class ModelState:
         ]
 
 
+def _variables_of(function: FunctionType) -> Iterator[_Variable]:
+    """Those of its closure, and the global ones that it may name."""
+    code, scope, bind = function.__code__, function.__globals__, functools.partial
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        yield f"a hook's `{name}`", bind(_contents, cell), bind(setattr, cell, "cell_contents")
+    for name in code.co_names:
+        yield f"a hook's `{name}`", bind(scope.get, name, _MISSING), bind(_put, scope, name)
+
+
+def _contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return _MISSING
+
+
+def _is_ours(value: object) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("swapstore.")
+
+
 def _is_small_buffer(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.layout != torch.strided:
         return False
@@ -186,7 +247,7 @@ def _is_equivalent(old: Any, new: Any) -> bool:
         return old.hooks_dict_ref() is new.hooks_dict_ref()
     if isinstance(old, FunctionType):
         closures = old.__closure__, new.__closure__
-        cells = [[cell.cell_contents for cell in closure or ()] for closure in closures]
+        cells = [list(map(_contents, closure or ())) for closure in closures]
         return old.__code__ is new.__code__ and all(map(operator.is_, *cells))
     return isinstance(old, int | float | str | set | MethodType) and bool(old == new)
 
