@@ -562,6 +562,17 @@ def a_signal_to_one_rank_stops_all_at_one_step(folder):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+@scenario
+def interleave_runs_in_sequence(folder):
+    def micro_step(step):
+        engine.backward(engine(ids_of(step)))
+        engine.step()
+
+    engine = start(folder, Net())
+    swapstore.interleave(engine, micro_step, range(4))
+    assert_matches(engine.module, trained_plainly(range(4)), **CLOSE)
+
+
 def main(root, *names):
     dist.init_process_group("gloo")  # as DeepSpeed's scripts may
     for run in SCENARIOS:

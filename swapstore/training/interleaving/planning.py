@@ -22,7 +22,7 @@ from swapstore.distributed.launching import world_size
 from swapstore.errors import ConfigError
 from swapstore.log import announce
 from swapstore.paging import cache_bytes, store_of
-from swapstore.paging.gradients import watching_gradients
+from swapstore.paging.gradients import gradient_dtype, watching_gradients
 from swapstore.paging.shards import local_of
 from swapstore.patching import Patch, install
 from swapstore.sizes import MIB, format_size
@@ -130,7 +130,10 @@ def refetched_bytes(model: nn.Module) -> int:
     parameters = list(model.parameters())
     if (cached := cache_bytes(parameters)) is None:
         return 0
-    sizes = (local_of(p).numel() * p.itemsize * (1 + p.requires_grad) for p in parameters)
+    sizes = (
+        local_of(p).numel() * (p.itemsize + p.requires_grad * gradient_dtype(p).itemsize)
+        for p in parameters
+    )
     return max(0, 2 * (sum(sizes) - cached))
 
 

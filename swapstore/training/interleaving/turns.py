@@ -49,6 +49,7 @@ class Task:
             self.is_ready, started = until, time.perf_counter()
             self._give_back()
             self._resumed.get()
+            self.is_ready = None
             self.paused_seconds += time.perf_counter() - started
         if self._is_cancelled:
             raise _Cancelled
