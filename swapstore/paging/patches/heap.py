@@ -16,7 +16,7 @@ import os
 from swapstore.patching import Patch
 from swapstore.sizes import GIB, MIB
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
 _MMAP_THRESHOLD = 32 * MIB  # the most that glibc allows
 _SLACK = 48 * MIB
 _CHECK_EVERY = 16 * MIB
@@ -68,6 +68,13 @@ def start_afresh() -> None:
     """Forgets what earlier work needed, which says nothing about a new model's."""
     global _needed, _slack, _base
     _needed, _slack, _base = _trim(), _SLACK, _bytes_in_use()
+
+
+def share_arenas() -> None:
+    """Has new threads use the heaps that there are. Each of its own would keep its free chunks."""
+    chosen = "MALLOC_ARENA_MAX" in os.environ or "arena" in os.environ.get("GLIBC_TUNABLES", "")
+    if _is_glibc and not chosen:
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:

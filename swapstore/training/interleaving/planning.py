@@ -23,6 +23,7 @@ from swapstore.errors import ConfigError
 from swapstore.log import announce
 from swapstore.paging import cache_bytes, store_of
 from swapstore.paging.gradients import gradient_dtype, watching_gradients
+from swapstore.paging.patches import heap
 from swapstore.paging.shards import local_of
 from swapstore.patching import Patch, install
 from swapstore.sizes import MIB, format_size
@@ -283,10 +284,11 @@ def _telling_the_call(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 BACKWARD = Patch(
     "`interleave`",
-    "A wrapper on the entry to autograd's engine; and only during the call, hooks on modules and "
-    "on parameters' `grad`",
-    "Micro-batches switch there, and must add their gradients in order.",
+    "A wrapper on the entry to autograd's engine; no more `malloc` arenas; and only during the "
+    "call, hooks on modules and on parameters' `grad`",
+    "Micro-batches switch there, and must add their gradients in order and share memory.",
     when="From its first call",
     module="torch.autograd",
+    action=heap.share_arenas,
     wraps={"_engine_run_backward": _telling_the_call},
 )

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from swapstore import internals
+from swapstore.aio.openmp import release_team
 from swapstore.errors import StorageError
 from swapstore.store import signals
 from swapstore.threads import start_thread
 
 _Inbox = SimpleQueue[Callable[[], None]]
 
-# Kept between steps, since each thread makes an OpenMP team and a connection to the service.
+# Kept between steps, since each thread makes caches in torch and a connection to the service.
 _idle: list[_Inbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
@@ -80,6 +81,7 @@ class Task:
             self._returned.get()
 
     def _give_back(self) -> None:
+        release_team()
         self._has_baton = False
         self._returned.put(None)
 
@@ -112,6 +114,7 @@ def spare_threads(wanted: int) -> int:
 def take_turns(tasks: Sequence[Task], in_sequence: Callable[[], bool]) -> None:
     """Round robin. Once `in_sequence`, those that have started end in order, and no more start."""
     latest = -1
+    release_team()
     try:
         while live := [
             index
