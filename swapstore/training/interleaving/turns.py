@@ -81,7 +81,6 @@ class Task:
             self._returned.get()
 
     def _give_back(self) -> None:
-        release_team()
         self._has_baton = False
         self._returned.put(None)
 
@@ -95,6 +94,7 @@ class Task:
                     context.run(self.function)
             except BaseException as error:
                 self._error = error
+            release_team()
             self.is_done = True
             _idle.append(inbox)
             self._give_back()
@@ -114,7 +114,6 @@ def spare_threads(wanted: int) -> int:
 def take_turns(tasks: Sequence[Task], in_sequence: Callable[[], bool]) -> None:
     """Round robin. Once `in_sequence`, those that have started end in order, and no more start."""
     latest = -1
-    release_team()
     try:
         while live := [
             index
