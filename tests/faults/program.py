@@ -21,7 +21,7 @@ def train(folder, ending):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have had it ignored
     store = Store(folder, "512KiB")
     job = Job(store).train(2)
-    assert blocks_of(store)._updater.unfinished
+    assert blocks_of(store)._runner.unfinished
     if ending != "with a worker":
         print(os.getpid(), flush=True)
     elif not os.fork():

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_workers_hold_nothing_of_the_store(open_store, tmp_path, method):
     store = open_store("512KiB")
     job = Job(store).train(1)
-    assert blocks_of(store)._updater.unfinished
+    assert blocks_of(store)._runner.unfinished
     forked = method == "fork"
     data = Inspector(tmp_path, job.model[0].weight if forked else None)
     loader = DataLoader(data, None, num_workers=1 + forked, multiprocessing_context=method)

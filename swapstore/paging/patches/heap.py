@@ -13,6 +13,7 @@ import ctypes
 import mmap
 import os
 
+from swapstore import internals
 from swapstore.patching import Patch
 from swapstore.sizes import GIB, MIB
 
@@ -42,6 +43,8 @@ class _HeapCounts(ctypes.Structure):
 
 
 def _tune() -> None:
+    global _base
+    _base = _bytes_in_use()
     if not _is_glibc:
         return
     _libc.mallopt(_M_MXFAST, 0)
@@ -61,7 +64,8 @@ def note_traffic(nbytes: int) -> None:
         _unchecked = 0
         if _resident_size() > _needed + _slack:
             _needed = max(_needed, _trim())
-            _slack = max(_slack, _SLACK + (_bytes_in_use() - _base) // 2)
+            if internals.in_backward():
+                _slack = max(_slack, _SLACK + (_bytes_in_use() - _base) // 2)
 
 
 def start_afresh() -> None:
