@@ -26,4 +26,4 @@ def extension(module: str, header: str) -> FFI:
 
 
 aio = extension("swapstore.aio._native", "aio/pipeline.h")
-adam = extension("swapstore.kernels._native", "adam/adam.h")
+kernels = extension("swapstore.kernels._native", "kernels/kernels.h")

@@ -16,9 +16,9 @@ ROOT = Path(__file__).resolve().parents[1]
 COPY = ROOT / "build/sanitize"
 COMPILER = shlex.split(os.environ.get("CC", "cc"))
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
-EXTENSIONS = {"aio": "aio", "adam": "kernels"}  # folder of native/: package
+EXTENSIONS = ["aio", "kernels"]  # each a folder of native/, and a package
 TESTS = ["tests/aio", "tests/optim/test_kernel.py", "tests/store/test_blocks.py"]
-TESTS += ["tests/store/test_rules.py"]
+TESTS += ["tests/store/test_rules.py", "tests/optim/test_compact_kernel.py"]
 
 
 def build() -> None:
@@ -28,11 +28,11 @@ def build() -> None:
     described = runpy.run_path("native/build.py")
     flags = [*described["FLAGS"], "-O1", "-g", *SANITIZE, "-shared", "-fPIC", "-pthread"]
     compilers = []
-    for name, package in EXTENSIONS.items():
+    for name in EXTENSIONS:
         glue, folder = COPY / f"{name}.c", Path("native", name)
         described[name].emit_c_code(str(glue))
         command = [*COMPILER, *flags, f"-I{folder}", f"-I{sysconfig.get_path('include')}", glue]
-        target = COPY / "swapstore" / package / "_native.abi3.so"
+        target = COPY / "swapstore" / name / "_native.abi3.so"
         compilers.append(
             subprocess.Popen([*command, *folder.glob("*.c"), "-o", target, "-ldl", "-lm"])
         )

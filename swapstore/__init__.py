@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from swapstore.engine import load_config as load_config
     from swapstore.engine import zero as zero
     from swapstore.metrics import start_metrics_server as start_metrics_server
+    from swapstore.optim import SGD as SGD
     from swapstore.optim import Adam as Adam
     from swapstore.optim import AdamW as AdamW
+    from swapstore.optim import Lion as Lion
     from swapstore.optim import clip_grad_norm_ as clip_grad_norm_
     from swapstore.paging import building as building
     from swapstore.paging import materialize as materialize
@@ -47,7 +49,7 @@ _PACKAGES = {
         "checkpointing",
         "zero",
     ),
-    "optim": ("Adam", "AdamW", "clip_grad_norm_"),
+    "optim": ("Adam", "AdamW", "SGD", "Lion", "clip_grad_norm_"),
     "paging": ("building", "offload", "offload_activations", "resident", "materialize"),
     "metrics": ("start_metrics_server",),
     "service": ("connect",),

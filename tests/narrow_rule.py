@@ -8,7 +8,8 @@ import pytest
 from aio.disks import compile_library
 
 from swapstore.kernels._native import ffi
-from swapstore.kernels.rules import RULES, Array, UpdateRule
+from swapstore.kernels.arrays import Array
+from swapstore.kernels.rules import RULES, UpdateRule
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ from swapstore.distributed.gathering import gathered
 from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError
 from swapstore.optim.base import RuleOptimizer, standalone_state
-from swapstore.optim.state import master_of
+from swapstore.optim.compact import master_of
 from swapstore.paging import identity_of, is_paged, paged_zeros
 from swapstore.paging.files import tensorfile
 from swapstore.paging.layouts import tiles_of
@@ -39,7 +39,7 @@ def export_weights(
     """Writes the weights to a folder, in `dtype` or else as they are. The model does not change.
 
     A Hugging Face model's folder opens with `from_pretrained`; any other gets `model.safetensors`.
-    Given our Adam, 16-bit weights are converted from their fp32 masters.
+    Given our optimizer, 16-bit weights are converted from their fp32 masters.
     """
     target = folder.resolve(path)
     optimizers.check_arguments(model, optimizer)

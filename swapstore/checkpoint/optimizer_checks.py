@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 
 from swapstore import internals
 from swapstore.checkpoint.optimizers import by_index, kind_of
-from swapstore.kernels.rules import Array
+from swapstore.kernels.arrays import Array
 from swapstore.optim.base import RuleOptimizer, all_parameters, state_arrays
+from swapstore.optim.compact import coded_moments
+from swapstore.optim.fitting import arrays_in
 from swapstore.optim.state import FINGERPRINT, MASTER_NAMES, dtype_name, shape_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -53,7 +55,8 @@ def check(state_dict: Any, optimizer: Optimizer) -> None:
                 raise ValueError(f"the optimizer's {name} is {saved.get(name)!r:.40}")
     for index, parameter in by_index(state_dict, optimizer).items():
         if state := state_dict["state"].get(index):
-            _check_state(state, parameter, kind, {a.name: a for a in arrays.get(parameter, ())})
+            stored = arrays_in(parameter, state, arrays[parameter]) if arrays else []
+            _check_state(state, parameter, kind, {array.name: array for array in stored})
 
 
 def _check_layout(state_dict: Any, optimizer: Optimizer) -> None:
@@ -108,6 +111,11 @@ def _check_state(
     state: dict[Any, Any], parameter: Tensor, kind: str, arrays: dict[str, Array]
 ) -> None:
     """Checks one parameter's state, against its rule's `arrays` if the optimizer is ours."""
+    coded = coded_moments(state)
+    for array in (array for moment in coded for array in moment.coded):
+        value: Any = state.get(array.name)
+        if not (_fits(array.name, value, parameter, array) and dtype_name(value) == array.dtype):
+            raise ValueError(f"the optimizer's {array.name} does not fit its parameter")
     for name, value in state.items():
         if not _fits(name, value, parameter, arrays.get(name)):
             raise ValueError(f"the optimizer's {name} does not fit its parameter")
@@ -118,14 +126,15 @@ def _check_state(
         needed = tuple(a.name for a in arrays.values() if not a.optional) or _STATE.get(kind, ())
         if kind == "Adafactor":
             needed = ("row_var", "col_var") if parameter.dim() > 1 else ("variance",)
-        if step and (missing := [name for name in needed if name not in state]):
+        present = {*state, *(moment.name for moment in coded)}
+        if step and (missing := [name for name in needed if name not in present]):
             raise ValueError(f"the optimizer's state lacks {missing[0]}")
 
 
 def _fits(name: object, value: object, parameter: Tensor, array: Array | None) -> bool:
     if name in _NUMBERS:
         return _is_number(value)
-    shape = list(shape_of(array, parameter) if array else parameter.shape)
+    shape = list(shape_of(parameter, array.block if array else 1))
     if name in ("row_var", "col_var"):
         shape[-1 if name == "row_var" else -2] = 1
     elif not (array or name in _PER_ELEMENT) or (name == "momentum_buffer" and value is None):

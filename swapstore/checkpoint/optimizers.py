@@ -9,8 +9,11 @@ from torch.optim import Optimizer
 from swapstore.checkpoint import names
 from swapstore.checkpoint.manifest import OptimizerRecord
 from swapstore.errors import ConfigError
+from swapstore.kernels.arrays import MOMENTS
 from swapstore.optim.base import RuleOptimizer, all_parameters
-from swapstore.optim.state import FINGERPRINT, MASTER_NAMES, Donated
+from swapstore.optim.compact import recode
+from swapstore.optim.fitting import Donated
+from swapstore.optim.state import FINGERPRINT, MASTER_NAMES, widened
 
 
 def check_arguments(model: object, optimizer: object) -> None:
@@ -78,12 +81,25 @@ def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerR
         optimizer.load_state_dict(state_dict | {"state": {i: Donated(states[i]) for i in states}})
         optimizer.skipped_steps = record.skipped_steps
         return
-    # torch's Adam cannot use our fp32 moments with 16-bit weights, so there its cast has to stay.
+    for index, parameter in by_index(state_dict, optimizer).items():
+        if type(states.get(index)) is dict:
+            _widen_compact(parameter, states[index], optimizer)
+    # torch's own cannot use our fp32 moments with 16-bit weights, so there its cast has to stay.
     ours = any(MASTER_NAMES & set(s) for s in states.values() if type(s) is dict)
     optimizer.load_state_dict(state_dict)
     for index, parameter in by_index(state_dict, optimizer).items():
-        if index in states and not (ours and isinstance(optimizer, torch.optim.Adam)):
+        if index in states and not (
+            ours and isinstance(optimizer, torch.optim.Adam | torch.optim.SGD)
+        ):
             _undo_casts(optimizer.state.get(parameter), states[index])
+
+
+def _widen_compact(parameter: Tensor, state: dict[str, Any], optimizer: Optimizer) -> None:
+    recode(parameter, state, [moment.plain("float32") for moment in MOMENTS])
+    if type(optimizer).__module__.startswith("torch.optim.") and parameter.dtype == torch.float32:
+        for name in state.keys() & {moment.name for moment in MOMENTS}:
+            if getattr(state[name], "dtype", None) == torch.bfloat16:
+                state[name] = widened(state[name], name)
 
 
 def _undo_casts(loaded: Any, saved: Any) -> None:

@@ -12,7 +12,8 @@ from torch import Tensor
 from swapstore.checkpoint.manifest import Stored
 from swapstore.checkpoint.spans import require_plain_values
 from swapstore.errors import BudgetError
-from swapstore.optim.state import new_state
+from swapstore.kernels.arrays import BLOCK
+from swapstore.optim.state import has_blocks_in_rows, new_state, shape_of
 from swapstore.paging import identity_of, is_paged, memory_of, overwriting, paged_zeros
 from swapstore.paging.layouts import is_dense
 from swapstore.paging.shards import is_sharded, local_of
@@ -70,11 +71,12 @@ class Targets:
         if isinstance(present, Tensor) and self._can_reuse(key, present, parameter):
             self.overwrite(key, present, role)
             return present
-        alike = stored.shape == list(parameter.shape)
+        blocks = (1, BLOCK) if has_blocks_in_rows(parameter, BLOCK) else (1,)
+        alike = [block for block in blocks if stored.shape == list(shape_of(parameter, block))]
         if not is_paged(local_of(parameter)) and (parameter.is_cpu or not alike):
             self._take_memory(key)
         if alike:
-            tensor = new_state(parameter, role, stored.torch_dtype)
+            tensor = new_state(parameter, role, stored.torch_dtype, alike[0])
         elif is_paged(parameter):
             layout = torch.empty(stored.shape, dtype=stored.torch_dtype, device="meta")
             tensor = paged_zeros(parameter, layout, "state of", role)

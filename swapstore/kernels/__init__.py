@@ -1,4 +1,4 @@
-"""The SIMD arithmetic in `native/adam`, on raw addresses. `rules` describes the optimizers."""
+"""The SIMD arithmetic in `native/kernels`, on raw addresses. `rules` describes the optimizers."""
 
 from array import array
 
@@ -14,6 +14,12 @@ level = len(LEVELS) - 1
 SQUARES_FUNCTION = int(ffi.cast("uintptr_t", ffi.addressof(lib, "sw_squares_kernel")))
 
 _SQUARES = ffi.typeof("struct sw_squares *")
+
+
+def recode(values: int, codes: int, scales: int, count: int, square: bool, encoding: bool) -> None:
+    """Converts an 8-bit moment from fp32 values or to them. Either way it may change the codes."""
+    addresses = (ffi.cast("void *", address) for address in (values, codes, scales))
+    lib.sw_recode(*addresses, count, square, encoding)
 
 
 class SquaresArguments:

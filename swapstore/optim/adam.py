@@ -13,10 +13,12 @@ from swapstore.optim.base import RuleOptimizer
 
 
 class Adam(RuleOptimizer, torch.optim.Adam):
-    """`torch.optim.Adam`, with `max_grad_norm` to clip by the global norm in the same pass.
+    """`torch.optim.Adam` for paged weights. 16-bit ones get an fp32 master.
 
-    Moments are fp32 and 16-bit weights get an fp32 master. A step whose gradients are not finite
-    is skipped, with a warning. `foreach` and `fused` are accepted and change nothing.
+    `max_grad_norm` clips by the global norm in the same pass. `state_bits` is the width of the
+    moments: 32, 16 or 8. With `update_in_backward`, each weight is updated as soon as its gradient
+    is complete. A step whose gradients are not finite is skipped, with a warning. `foreach` and
+    `fused` are accepted and change nothing.
     """
 
     def __init__(
@@ -29,19 +31,27 @@ class Adam(RuleOptimizer, torch.optim.Adam):
         amsgrad: bool = False,
         *,
         max_grad_norm: float | None = None,
+        state_bits: int = 32,
+        update_in_backward: bool = False,
         **options: Any,
     ) -> None:
         for name in ("capturable", "differentiable"):
             if options.get(name):
                 raise ConfigError(f"{name}=True is not supported; use torch.optim.Adam for it.")
-        betas, options["max_grad_norm"] = (float(betas[0]), float(betas[1])), max_grad_norm
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        super().__init__(
+            *(params, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, amsgrad),
+            max_grad_norm=max_grad_norm,
+            state_bits=state_bits,
+            update_in_backward=update_in_backward,
+            **options,
+        )
 
     def _rule_for(self, dtype: str, group: dict[str, Any], step: float, scale: float) -> AdamRule:
         lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
         eps, decay = float(group["eps"]), float(group["weight_decay"])
         decoupled, amsgrad = bool(group["decoupled_weight_decay"]), bool(group["amsgrad"])
-        return AdamRule(dtype, step, lr, beta1, beta2, eps, decay, decoupled, amsgrad, scale)
+        settings = lr, beta1, beta2, eps, decay, decoupled, amsgrad
+        return AdamRule(dtype, step, *settings, gradient_scale=scale)
 
     def _update_with_torch(self, operands: list[Tensor], rule: AdamRule) -> None:
         weight, gradient, mean, square, *maximum = (

@@ -18,10 +18,13 @@ from torch.optim import Optimizer
 from swapstore import internals
 from swapstore.errors import ConfigError, SwapError
 from swapstore.kernels import FORMATS
-from swapstore.kernels.rules import Array, UpdateRule
+from swapstore.kernels.arrays import Array
+from swapstore.kernels.rules import UpdateRule
 from swapstore.optim.clipping import clip_factor, global_norm
+from swapstore.optim.compact import bits_for, check_state_bits
+from swapstore.optim.fitting import adopt_state, complete_state
 from swapstore.optim.remainders import Remainders
-from swapstore.optim.state import adopt_state, complete_state, dtype_name
+from swapstore.optim.state import dtype_name
 from swapstore.optim.updates import can_defer, update_now
 from swapstore.paging import (
     TensorUpdate,
@@ -42,16 +45,39 @@ class RuleOptimizer(Optimizer):
     optimizer of the same name, if there is one, as its second base."""
 
     _pages_own_state = True
+    _may_lack_count = False  # loaded state without a `step` has had one
+    state_bits = 32  # a group may have its own
+    update_in_backward = False
 
-    def __init__(self, *args: Any, max_grad_norm: float | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        max_grad_norm: float | None = None,
+        state_bits: int = 32,
+        update_in_backward: bool = False,
+        **options: Any,
+    ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ConfigError(f"max_grad_norm={max_grad_norm!r} must be positive, or None.")
         super().__init__(*args, **options)
         self._start(max_grad_norm)
+        configure(self, state_bits, update_in_backward)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            check_state_bits(param_group.get("state_bits", 32))
+        super().add_param_group(param_group)
 
     def _rule_for(self, dtype: str, group: dict[str, Any], step: float, scale: float) -> UpdateRule:
         """The rule for a weight's `step`, counted from 1. It multiplies the gradient by `scale`."""
         raise NotImplementedError
+
+    def _rule_of(
+        self, parameter: Tensor, group: dict[str, Any], step: float = 1, scale: float = 1
+    ) -> UpdateRule:
+        rule = self._rule_for(dtype_name(parameter), group, step, scale)
+        bits = bits_for(parameter, group.get("state_bits", self.state_bits))
+        return rule if bits == 32 else rule.in_bits(bits)
 
     def _update_with_torch(self, operands: list[Tensor], rule: Any) -> None:
         """The rule in torch's operations, for weights that no kernel takes: fp64 and complex."""
@@ -80,7 +106,7 @@ class RuleOptimizer(Optimizer):
         if any(gradient.layout != torch.strided for gradient in gradients):
             raise RuntimeError(
                 f"{type(self).__name__} does not support sparse gradients. Use "
-                "torch.optim.SparseAdam or SGD for them, or make the embedding with sparse=False."
+                "torch's SparseAdam or SGD for them, or make the embedding with sparse=False."
             )
         self.grad_norm = norm = global_norm(gradients)
         if not math.isfinite(norm):
@@ -114,15 +140,14 @@ class RuleOptimizer(Optimizer):
             times[id(parameter)] += 1
             step = state["step"].item() + times[id(parameter)]
             scale = -factor if group.get("maximize") else factor
-            rule = self._rule_for(dtype_name(parameter), group, step, scale)
+            rule = self._rule_of(parameter, group, step, scale)
             if gradient.dtype != parameter.dtype:
                 rule = _rule_for_gradient(rule, gradient)
             rule = rules.setdefault(rule, rule)
             operands += complete_state(parameter, state, rule.arrays[2:])
             if not operands[0].numel():
                 continue
-            if len({tensor.shape for tensor in map(with_padding, operands)}) == 1:
-                operands = list(map(with_padding, operands))
+            operands = _with_padding(operands, rule)
             alone = all(is_paged(t) and users[memory_of(t)] <= 1 for t in operands[:2])
             if alone and rule.dtype in FORMATS and can_defer(operands, rule):
                 _ = rule.arguments  # impossible settings have to raise before anything changes
@@ -172,15 +197,21 @@ class RuleOptimizer(Optimizer):
                 if index in rest and len(ids) == len(parameters):
                     split = adopt_state(parameter, rest[index], arrays[parameter], index)
                     loaded[parameter], rest[index] = split
-            return given | {"state": rest}
+            # The width is this optimizer's choice, like its store.
+            groups = [dict(group) for group in given["param_groups"]]
+            for group, own in zip(groups, self.param_groups, strict=False):
+                group.pop("state_bits", None)
+                group.update({key: own[key] for key in own.keys() & {"state_bits"}})
+            return given | {"state": rest, "param_groups": groups}
 
         def put_tensors(_: object) -> None:
             self._remainders = Remainders()
             for parameter, tensors in loaded.items():
                 state = self.state[parameter]
                 state.update(tensors)
-                if "step" in state:
-                    state["step"] = state["step"].to("cpu", torch.float32, copy=True)
+                if "step" in state or (tensors and self._may_lack_count):
+                    step = torch.as_tensor(state.get("step", 1))
+                    state["step"] = step.to("cpu", torch.float32, copy=True)
                 self._remainders.watch(parameter, state)
 
         with (
@@ -190,7 +221,8 @@ class RuleOptimizer(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: vars(self)[name] for name in ("max_grad_norm", "grad_norm", "skipped_steps")}
+        names = "max_grad_norm", "state_bits", "update_in_backward", "grad_norm", "skipped_steps"
+        own = {name: getattr(self, name) for name in names}
         state = defaultdict(dict, {p: standalone_state(self, p) for p in self.state})
         return super().__getstate__() | own | {"state": state}
 
@@ -213,10 +245,16 @@ def take_over(optimizer: Any, cls: type[RuleOptimizer]) -> None:
     vars(optimizer).pop("step", None)  # it calls the old class's; `Updater` replaces it
 
 
+def configure(optimizer: RuleOptimizer, state_bits: int, update_in_backward: bool) -> None:
+    """Changes these two settings. State that exists is converted by its next update."""
+    check_state_bits(state_bits)
+    optimizer.state_bits, optimizer.update_in_backward = state_bits, update_in_backward
+
+
 def state_arrays(optimizer: RuleOptimizer) -> dict[Tensor, tuple[Array, ...]]:
     """All the state that each parameter may have, beside `step`."""
     pairs = ((p, group) for group in optimizer.param_groups for p in group["params"])
-    return {p: optimizer._rule_for(dtype_name(p), group, 1, 1).state for p, group in pairs}
+    return {p: optimizer._rule_of(p, group).state for p, group in pairs}
 
 
 def standalone_state(optimizer: RuleOptimizer, parameter: Tensor) -> dict[str, Any]:
@@ -251,6 +289,15 @@ def _rule_for_gradient(rule: UpdateRule, gradient: Tensor) -> UpdateRule:
         f"A torch.{rule.dtype} parameter has a {gradient.dtype} gradient, which swapstore's "
         f"{rule.name} does not support. Leave `grad_dtype` unset."
     )
+
+
+def _with_padding(operands: list[Tensor], rule: UpdateRule) -> list[Any]:
+    """A shard's operands with their padding, if all have it: only whole blocks can be queued."""
+    if (weight := with_padding(operands[0])) is operands[0]:
+        return operands
+    padded = list(map(with_padding, operands))
+    lengths = [(array.length(len(weight)),) for array in rule.arrays]
+    return padded if [tensor.shape for tensor in padded] == lengths else operands
 
 
 def _gradient_for(parameter: Tensor, gradient: Tensor) -> Tensor:

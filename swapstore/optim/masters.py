@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swapstore.kernels.rules import MASTERS
-from swapstore.optim.state import dtype_name, widened
+from swapstore.kernels.arrays import MASTERS
+from swapstore.optim.state import FULL_MASTER, dtype_name, widened
 from swapstore.paging.gradients import scale_gradient, split_factors
 from swapstore.paging.layouts import tiles_of
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.paging.shards import local_of, sharded_like
-
-_MASTER = "fp32_weight"
 
 
 def step_on_masters(optimizer: Optimizer) -> None:
@@ -33,7 +31,7 @@ def step_on_masters(optimizer: Optimizer) -> None:
                         places.append((parameters, index, weight, master))
                         parameters[index] = master
                         optimizer.state[master] = optimizer.state.pop(weight)
-                        del optimizer.state[master][_MASTER]  # an empty state means a first step
+                        del optimizer.state[master][FULL_MASTER]  # empty at a first step
         optimizer.step()
         unfinished_steps.add(optimizer)
         with torch.no_grad():
@@ -44,7 +42,9 @@ def step_on_masters(optimizer: Optimizer) -> None:
         for parameters, index, weight, master in places:
             parameters[index] = weight
             master.grad = None
-            optimizer.state[weight] = optimizer.state.pop(master, {}) | {_MASTER: master.detach()}
+            optimizer.state[weight] = optimizer.state.pop(master, {}) | {
+                FULL_MASTER: master.detach()
+            }
 
 
 def _master_for(weight: Tensor, state: dict[str, Any]) -> Tensor:
@@ -52,9 +52,9 @@ def _master_for(weight: Tensor, state: dict[str, Any]) -> Tensor:
         # Made by the optimizer's constructor, or rounded by its `load_state_dict`.
         if isinstance(value, Tensor) and value.dtype == weight.dtype:
             state[name] = widened(value, name)
-    master: Tensor | None = state.get(_MASTER)
+    master: Tensor | None = state.get(FULL_MASTER)
     if master is None or (master.shape, master.device) != (weight.shape, weight.device):
-        master = state[_MASTER] = widened(weight, _MASTER)
+        master = state[FULL_MASTER] = widened(weight, FULL_MASTER)
     else:
         exact = local_of(master)
         for tile in tiles_of(exact):  # where the user has edited the weight, that wins

@@ -1,30 +1,26 @@
-"""Keeps the lower halves of bf16 weights' masters true when users edit the weights."""
-
-from typing import Any
+"""Keeps the remainders of 16-bit weights' masters true when users edit the weights."""
 
 import torch
 from torch import Tensor
 
-from swapstore.kernels.rules import MASTERS
-from swapstore.optim.state import FINGERPRINT, new_state
+from swapstore.kernels.arrays import MASTERS
+from swapstore.optim.state import FINGERPRINT, State, new_state
 from swapstore.paging import Snapshot, is_paged
 from swapstore.paging.norms import host_square_sum
 from swapstore.paging.shards import is_sharded, local_of
 
 _REMAINDER = MASTERS["bfloat16"].name
 
-State = dict[str, Any]
-
 
 class Remainders:
-    """Watches one optimizer's bf16 weights for edits. Each method takes a parameter's state."""
+    """Watches one optimizer's weights for edits. Each method takes a parameter's state."""
 
     def __init__(self) -> None:
         self._last_written: dict[Tensor, _LastWritten] = {}
 
     def watch(self, parameter: Tensor, state: State) -> None:
         fingerprint = state.pop(FINGERPRINT, None)
-        if parameter.dtype == torch.bfloat16 and _REMAINDER in state:
+        if parameter.itemsize == 2 and _REMAINDER in state:
             self._last_written[parameter] = _LastWritten(local_of(parameter), fingerprint)
 
     def void_edited(self, parameter: Tensor, state: State) -> None:
@@ -61,9 +57,9 @@ def _fingerprint_of(parameter: Tensor) -> float:
 
 
 class _LastWritten:
-    """A bf16 weight as its update left it. Where it has been edited since, its remainder is void.
+    """A weight as its update left it. Where it has been edited since, its remainder is void.
     Elsewhere it must stay, or a `clamp_` after every step would erase all updates smaller than
-    bf16 can show.
+    16 bits can show.
 
     A loaded remainder comes with its weight's `fingerprint`, since the model may be loaded after
     the optimizer, and that is no edit.

@@ -4,6 +4,7 @@ Tensors go in and come out, so that `PagedStorage` stays inside `paging`.
 """
 
 import contextlib
+import math
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from torch import Tensor
 from swapstore import internals
 from swapstore.errors import StorageError
 from swapstore.kernels.rules import UpdateRule
-from swapstore.paging.layouts import byte_range, is_dense, span_bytes
+from swapstore.paging.layouts import byte_range, span_bytes
 from swapstore.paging.locations import InFile
 from swapstore.paging.shards import local_of, padded_count, with_padding, without_padding
 from swapstore.paging.storage import StorageSnapshot
@@ -29,14 +30,16 @@ def paged_zeros(
     return alias_like(beside._storage.derive(span_bytes(layout), role, group), layout)
 
 
-def zeros_for(parameter: PagedTensor, dtype: torch.dtype, role: str, group: str) -> PagedTensor:
-    """Zeros of the parameter's shape, with its order in memory and its padding."""
-    count = padded_count(parameter)
-    storage = parameter._storage.derive(count * dtype.itemsize, role, group)
-    if count > parameter.numel():
-        return without_padding(storage, dtype, parameter)
-    layout = parameter if is_dense(parameter) else torch.empty(parameter.shape, device="meta")
-    return alias(storage, dtype, parameter.shape, layout.stride())
+def zeros_for(parameter: PagedTensor, layout: Tensor, role: str, group: str) -> PagedTensor:
+    """Laid out like the dense `layout`. If the parameter has padding, they have the same share."""
+    count = layout.numel()
+    if padded_count(parameter) > parameter.numel():
+        rows = padded_count(parameter) // math.prod(parameter.shape[1:])
+        count = rows * math.prod(layout.shape[1:])
+    storage = parameter._storage.derive(count * layout.itemsize, role, group)
+    if count > layout.numel():
+        return without_padding(storage, layout.dtype, layout)
+    return alias_like(storage, layout)
 
 
 def memory_of(tensor: Tensor) -> int:

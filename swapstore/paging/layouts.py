@@ -86,6 +86,11 @@ def tile_ranges(first: int, end: int) -> Iterator[tuple[int, int]]:
     return ((start, min(end, start + TILE_BYTES)) for start in range(first, end, TILE_BYTES))
 
 
+def flat_ranges(count: int) -> Iterator[tuple[int, int]]:
+    """Ranges of elements, each a tile of them in fp32."""
+    return ((first // 4, end // 4) for first, end in tile_ranges(0, 4 * count))
+
+
 def byte_tiles(tensor: torch.Tensor, first: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
     """The tensor's memory, which stands for bytes [first, end), in tiles with their places."""
     tiles = bytes_at(tensor, end - first).split(TILE_BYTES)

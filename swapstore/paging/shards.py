@@ -35,11 +35,13 @@ def set_local(sharded: Any, local: Tensor) -> None:
     sharded._local_tensor = local
 
 
-def sharded_like(local: Tensor, like: Any) -> Tensor:
+def sharded_like(local: Tensor, like: Any, whole: Tensor | None = None) -> Tensor:
+    """The result is laid out like `whole`, by default `like`."""
     if not is_sharded(like):
         return local
+    whole = like if whole is None else whole
     with torch.no_grad():
-        layout = {"shape": like.shape, "stride": like.stride()}
+        layout = {"shape": whole.shape, "stride": whole.stride()}
         sharded: Tensor = type(like).from_local(local, like.device_mesh, like.placements, **layout)
     set_local(sharded, local)
     return sharded
@@ -51,12 +53,17 @@ def groups_sharing(sharded: Any) -> tuple[Any, ...]:
     return tuple(sharded.device_mesh.get_group(i) for i, p in placements if not p.is_replicate())
 
 
+def is_by_rows(sharded: Any) -> bool:
+    split = [repr(placement) for placement in sharded.placements if not placement.is_replicate()]
+    is_on_all = sharded.device_mesh.size() == torch.distributed.get_world_size()
+    return is_on_all and split in ([], ["Shard(dim=0)"])
+
+
 def rows_of(sharded: Any, name: str, rank: int | None = None) -> Rows:
     """Those that a rank has; by default, this one."""
     mesh = sharded.device_mesh
     split = [i for i, placement in enumerate(sharded.placements) if not placement.is_replicate()]
-    by_rows = all(repr(sharded.placements[i]) == "Shard(dim=0)" for i in split)
-    if len(split) > 1 or not by_rows or mesh.size() != torch.distributed.get_world_size():
+    if not is_by_rows(sharded):
         raise ConfigError(
             f"{name} is sharded as {sharded.placements} over {mesh.size()} ranks, and not by rows "
             "over all of them. Use torch.distributed.checkpoint for this model."

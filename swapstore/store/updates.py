@@ -15,7 +15,8 @@ from typing import Any
 
 from swapstore.aio import READ, SUM, WRITE, Failure, Job, Kernel, Operand, Pipeline
 from swapstore.errors import StorageError
-from swapstore.kernels.rules import Array, UpdateRule
+from swapstore.kernels.arrays import Array
+from swapstore.kernels.rules import UpdateRule
 from swapstore.store.blocks import AfterUpdate, Block, Segment
 from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.residency import Residency

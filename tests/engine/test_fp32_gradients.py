@@ -16,7 +16,7 @@ from oracle import (
 from torch import nn, optim
 
 import swapstore
-from swapstore.optim.state import master_of
+from swapstore.optim.compact import master_of
 from swapstore.paging import is_paged
 
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -12,26 +12,23 @@ import pytest
 import torch
 from programs import run, tool
 
+from swapstore.kernels import FORMATS
 from swapstore.kernels._native import ffi
 from swapstore.kernels.rules import AdamRule
-from swapstore.paging.norms import FORMATS
 
 ROOT = Path(__file__).parents[2]
 COUNT = 5003
 
 
-def operands_for(dtype):
-    """Each in four bytes an element, whether or not it needs them."""
+def operands_for(rule):
+    """Each in four bytes an element, whether or not it needs them. The state has had a step."""
     torch.manual_seed(0)
-    master, maximum = torch.randn(COUNT), torch.rand(COUNT)
-    extra = {torch.bfloat16: [master.view(torch.int16)[::2]], torch.float16: [master]}.get(
-        dtype, []
-    )
-    values = [master.to(dtype), torch.randn(COUNT).to(dtype), torch.randn(COUNT), torch.rand(COUNT)]
-    operands = torch.zeros(6, 4 * COUNT, dtype=torch.uint8)
-    for row, value in zip(operands, [*values, *extra, maximum], strict=False):
-        row[: value.nbytes] = value.contiguous().view(torch.uint8)
-    return operands, values[1]
+    weight, gradient = torch.randn(2, COUNT).to(getattr(torch, rule.dtype))
+    operands = torch.zeros(9, 4 * COUNT, dtype=torch.uint8)
+    operands[:2, : weight.nbytes] = torch.stack([weight, gradient.flip(0)]).view(torch.uint8)
+    rule.run([row.data_ptr() for row in operands], COUNT)
+    operands[1, : weight.nbytes] = gradient.view(torch.uint8)
+    return operands, gradient
 
 
 def test_the_kernel_under_qemu(tmp_path, monkeypatch):
@@ -39,13 +36,14 @@ def test_the_kernel_under_qemu(tmp_path, monkeypatch):
     run(sys.executable, ROOT / "scripts/check_c.py", env=os.environ | {"CC": compiler})
     monkeypatch.chdir(ROOT)
     flags = runpy.run_path("native/build.py")["FLAGS"]
-    sources = "native/adam/adam.c", Path(__file__).with_name("kernel_main.c")
-    run(compiler, *flags, "-static", "-Inative/adam", *sources, "-o", tmp_path / "kernel", "-lm")
+    sources = *Path("native/kernels").glob("*.c"), Path(__file__).with_name("kernel_main.c")
+    run(compiler, *flags, "-static", "-Inative/kernels", *sources, "-o", tmp_path / "kernel", "-lm")
 
-    for dtype, decoupled, amsgrad in itertools.product(FORMATS, (False, True), (False, True)):
-        settings = 3, 0.01, 0.9, 0.99, 1e-8, 0.1, decoupled, amsgrad, 0.5
-        rule = AdamRule(str(dtype).removeprefix("torch."), *settings)
-        operands, gradient = operands_for(dtype)
+    flags = itertools.product(FORMATS, (32, 16, 8), (False, True), (False, True))
+    for dtype, bits, decoupled, amsgrad in flags:
+        settings = 3, 0.01, 0.9, 0.99, 1e-8, 0.1, decoupled, amsgrad
+        rule = AdamRule(dtype, *settings, gradient_scale=0.5, state_bits=bits)
+        operands, gradient = operands_for(rule)
         before = operands.numpy().tobytes()
         given = ffi.buffer(rule.pack())[:] + struct.pack("Q", COUNT) + before
         answer = subprocess.check_output([qemu, tmp_path / "kernel"], input=given)

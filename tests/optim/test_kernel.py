@@ -2,46 +2,12 @@
 
 import pytest
 import torch
+from compact_state import master_of
+from kernel_runs import DTYPES, PAIRS, SIZES, run_both
 from oracle import assert_same
 
 import swapstore
-from swapstore import kernels
-from swapstore.paging.norms import FORMATS, square_sum
-
-SIZES = [1, 7, 16, 33, 1023, 70_001]
-DTYPES = list(FORMATS)
-# A weight's dtype and its gradient's.
-PAIRS = [(d, d) for d in DTYPES] + [(d, torch.float32) for d in DTYPES if d.itemsize == 2]
-
-
-@pytest.fixture(params=["portable", "AVX2", "AVX-512"])
-def level(request, monkeypatch):
-    if request.param not in kernels.LEVELS:
-        pytest.skip(f"this processor has no {request.param}")
-    monkeypatch.setattr(kernels, "level", kernels.LEVELS.index(request.param))
-
-
-def master_of(optimizer, parameter):
-    state = optimizer.state[parameter]
-    if parameter.dtype == torch.bfloat16:
-        upper = parameter.detach().view(torch.int16).int() << 16
-        return (upper + state["master_remainder"].int()).view(torch.float32)
-    return state.get("master", parameter.detach())
-
-
-def run_both(ours_class, torch_class, dtype, grad_dtype, steps=6, **options):
-    torch.manual_seed(0)
-    ours = [torch.randn(size).to(dtype).requires_grad_() for size in SIZES]
-    masters = [p.detach().float().clone().requires_grad_() for p in ours]
-    optimizer, reference = ours_class(ours, **options), torch_class(masters, **options)
-    for _ in range(steps):
-        for parameter, master in zip(ours, masters, strict=True):
-            parameter.grad_dtype = grad_dtype
-            parameter.grad = torch.randn_like(parameter, dtype=grad_dtype)
-            master.grad = parameter.grad.float().clone()
-        optimizer.step()
-        reference.step()
-    return optimizer, ours, reference, masters
+from swapstore.paging.norms import square_sum
 
 
 @pytest.mark.parametrize(("dtype", "grad_dtype"), PAIRS)
@@ -58,21 +24,13 @@ def test_matches_torch_on_fp32_masters(level, dtype, grad_dtype, name, options):
     classes = getattr(swapstore, name), getattr(torch.optim, name)
     optimizer, ours, reference, masters = run_both(*classes, dtype, grad_dtype, **options)
     for parameter, master in zip(ours, masters, strict=True):
-        our_master = master_of(optimizer, parameter)
+        our_master = master_of(parameter, optimizer.state[parameter])
         assert_same(our_master, master, rtol=1e-5, atol=2e-6)
         for moment, value in reference.state[master].items():
             assert_same(optimizer.state[parameter][moment], value, moment, rtol=1e-5, atol=1e-6)
         # bf16 breaks ties away from zero, where torch's cast goes to even.
         tie = (our_master.view(torch.int32) & 0xFFFF == 0x8000) & (dtype == torch.bfloat16)
         assert_same(parameter[~tie], our_master.to(dtype)[~tie])
-
-
-@pytest.mark.parametrize(("dtype", "grad_dtype"), PAIRS)
-def test_levels_agree_bit_for_bit(level, dtype, grad_dtype, monkeypatch):
-    _, here, *_ = run_both(swapstore.AdamW, torch.optim.AdamW, dtype, grad_dtype)
-    monkeypatch.setattr(kernels, "level", 0)
-    _, portable, *_ = run_both(swapstore.AdamW, torch.optim.AdamW, dtype, grad_dtype)
-    assert all(map(torch.equal, here, portable))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def same(first, second):
 
 def adam(blocks, dtype="float32"):
     """An update of the blocks, and a function that does the same to arrays."""
-    rule = AdamRule(dtype, 3, 1e-3, 0.9, 0.99, 1e-4, 0.01, True, False, 0.5)
+    rule = AdamRule(dtype, 3, 1e-3, 0.9, 0.99, 1e-4, 0.01, True, False, gradient_scale=0.5)
     count = blocks[2].nbytes // 4
     update = Update(list(blocks), count, rule)
     return update, lambda arrays: rule.run([array.ctypes.data for array in arrays], count)

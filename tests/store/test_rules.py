@@ -10,7 +10,8 @@ from store.raw import KIB, evict_everything, noise, read, same, write
 
 from swapstore import CorruptionError
 from swapstore.aio import DRIVE_SHIFT
-from swapstore.kernels.rules import AdamRule, Array
+from swapstore.kernels.arrays import Array
+from swapstore.kernels.rules import AdamRule
 from swapstore.store import Update, blocks_of
 
 # Round a block, a page of each width, and several pages of the narrowest array.
