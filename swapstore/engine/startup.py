@@ -15,7 +15,7 @@ from swapstore.engine.engine import Engine
 from swapstore.errors import ConfigError
 from swapstore.log import announce
 from swapstore.optim.base import all_parameters
-from swapstore.training.updater import move_to_fast_path
+from swapstore.training.fast_path import move_to_fast_path
 
 
 def initialize(

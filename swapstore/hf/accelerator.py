@@ -16,8 +16,9 @@ from swapstore.distributed.sharding import rebind
 from swapstore.errors import ConfigError
 from swapstore.optim.base import all_parameters
 from swapstore.training.accumulation import Accumulator
+from swapstore.training.fast_path import move_to_fast_path
 from swapstore.training.scaling import LossScaler
-from swapstore.training.updater import Updater, move_to_fast_path
+from swapstore.training.updater import Updater
 
 
 class SteppedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]

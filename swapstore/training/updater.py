@@ -5,13 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import ref
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from swapstore.distributed import lockstep
-from swapstore.optim import Adam, AdamW
-from swapstore.optim.base import RuleOptimizer, all_parameters, skip_step, take_over
+from swapstore.optim.base import RuleOptimizer, all_parameters, skip_step
 from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.masters import step_on_masters
 from swapstore.store import signals
@@ -99,11 +97,3 @@ class Updater:
         """DeepSpeed's scripts read these from the optimizer."""
         scale = self.scaler.scale
         vars(self.optimizer).update(cur_scale=scale, loss_scale=scale, overflow=overflowed)
-
-
-def move_to_fast_path(optimizer: Optimizer) -> None:
-    """Turns a plain torch Adam into ours, in place, so that all references to it stay good."""
-    ours = {torch.optim.Adam: Adam, torch.optim.AdamW: AdamW}.get(type(optimizer))
-    groups = optimizer.param_groups
-    if ours and not any(group.get("capturable") or group.get("differentiable") for group in groups):
-        take_over(optimizer, ours)
