@@ -167,6 +167,20 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def backward_task() -> int:
+    """The innermost running pass's number."""
+    return int(_C._current_graph_task_id())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def next_node_number() -> int:
+    """That of the next node that this thread will make."""
+    return int(_C._autograd._get_sequence_nr())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Has the running backward pass call it as it ends, unless it fails."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

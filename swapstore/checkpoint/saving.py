@@ -110,7 +110,8 @@ def _collect(
     if optimizer in unfinished_steps:
         raise SwapError(
             "Nothing was saved: the optimizer's last step was cut short, and may have changed "
-            "only some of the state. Resume from an earlier checkpoint."
+            "only some of the state. Resume from an earlier checkpoint. With update_in_backward a "
+            "step lasts from backward until step(), so save after that."
         )
     weights, gradients, extras = (
         Section(name, _dotted) for name in ("model", "gradients", "extra")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, Self
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +74,8 @@ class Engine(Getters, nn.Module):
         self._gradients = Accumulator(
             self._trained, self._scaler, self._batches.accumulation, module
         )
+        boundary = WeakMethod(self.is_gradient_accumulation_boundary)  # not a cycle
+        self._gradients.is_boundary = lambda: bool((ask := boundary()) and ask())
         self._updater: Updater | None = None
         if optimizer is not None:
             self._updater = Updater(optimizer, self._gradients, config.gradient_clipping)

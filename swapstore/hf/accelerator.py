@@ -27,6 +27,8 @@ class SteppedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         rebind(optimizer)
         move_to_fast_path(optimizer)
         self.updater = Updater(optimizer, gradients)
+        state = self.gradient_state
+        gradients.is_boundary = lambda: bool(state.sync_gradients)
 
     def step(self, closure: Any = None) -> None:
         if self.gradient_state.sync_gradients:

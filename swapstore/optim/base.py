@@ -8,7 +8,7 @@ Any access to a weight or its state waits for its own update, so the delay canno
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +20,11 @@ from swapstore.errors import ConfigError, SwapError
 from swapstore.kernels import FORMATS
 from swapstore.kernels.arrays import Array
 from swapstore.kernels.rules import UpdateRule
+from swapstore.optim import clipping, passes
 from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.compact import bits_for, check_state_bits
 from swapstore.optim.fitting import adopt_state, complete_state
+from swapstore.optim.in_backward import EarlyStep, Group, InBackward, check_no_clipping
 from swapstore.optim.remainders import Remainders
 from swapstore.optim.state import dtype_name
 from swapstore.optim.updates import can_defer, update_now
@@ -37,7 +39,11 @@ from swapstore.paging import (
 from swapstore.paging.gradients import paged_gradient, scale_gradient, split_factors
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.paging.shards import local_of, with_padding
+from swapstore.patching import install
 from swapstore.store import blocks_of
+
+# A parameter, its group, its gradient's local values if it is to be updated, and their factor.
+Work = tuple[Tensor, Group, Tensor | None, float]
 
 
 class RuleOptimizer(Optimizer):
@@ -47,7 +53,7 @@ class RuleOptimizer(Optimizer):
     _pages_own_state = True
     _may_lack_count = False  # loaded state without a `step` has had one
     state_bits = 32  # a group may have its own
-    update_in_backward = False
+    _updates_in_backward = False
 
     def __init__(
         self,
@@ -67,6 +73,24 @@ class RuleOptimizer(Optimizer):
         if isinstance(param_group, dict):
             check_state_bits(param_group.get("state_bits", 32))
         super().add_param_group(param_group)
+        if self.update_in_backward:
+            passes.watch_weights(self)
+
+    @property
+    def update_in_backward(self) -> bool:
+        return self._updates_in_backward
+
+    @update_in_backward.setter
+    def update_in_backward(self, value: bool) -> None:
+        if type(value) is not bool:
+            raise ConfigError(f"update_in_backward={value!r} is not True or False.")
+        if value:
+            check_no_clipping(self.max_grad_norm, "max_grad_norm")
+            for patch in (passes.PATCH, clipping.PATCH):
+                install(patch)
+                patch.require()
+            passes.watch_weights(self)
+        self._updates_in_backward = value
 
     def _rule_for(self, dtype: str, group: dict[str, Any], step: float, scale: float) -> UpdateRule:
         """The rule for a weight's `step`, counted from 1. It multiplies the gradient by `scale`."""
@@ -88,6 +112,7 @@ class RuleOptimizer(Optimizer):
         self.max_grad_norm = max_grad_norm
         self.grad_norm: float | None = None  # at the last step, before clipping
         self.skipped_steps = 0
+        self._in_backward = InBackward(self)
         self._remainders = Remainders()
 
     @internals.never_compiled
@@ -101,57 +126,81 @@ class RuleOptimizer(Optimizer):
         return loss
 
     def _step(self) -> None:
-        work = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
-        gradients = [parameter.grad for parameter, _ in work]
+        early, parameters = self._in_backward.step, all_parameters(self)
+        work = [
+            (p, g, p.grad) for g in self.param_groups for p in g["params"] if p.grad is not None
+        ]
+        gradients = [gradient for *_, gradient in work]
         if any(gradient.layout != torch.strided for gradient in gradients):
             raise RuntimeError(
                 f"{type(self).__name__} does not support sparse gradients. Use "
                 "torch's SparseAdam or SGD for them, or make the embedding with sparse=False."
             )
-        self.grad_norm = norm = global_norm(gradients)
+        if early:
+            self._end_early_step(early, work)
+            return
+        self.grad_norm = norm = global_norm(parameters)
         if not math.isfinite(norm):
             skip_step(self, norm)
             return
         factor = clip_factor(norm, self.max_grad_norm) if self.max_grad_norm else 1.0
         with split_factors(gradients) as pairs:
-            self._update(work, [(values, pending * factor) for values, pending in pairs])
+            pending = zip(work, pairs, strict=True)
+            self._update([(p, g, values, own * factor) for (p, g, _), (values, own) in pending])
+        unfinished_steps.discard(self)
         if factor != 1.0:
             for gradient in gradients:
                 scale_gradient(gradient, factor)
 
-    def _update(
-        self, work: list[tuple[Tensor, dict[str, Any]]], gradients: list[tuple[Tensor, float]]
-    ) -> None:
+    def _end_early_step(self, early: EarlyStep, work: list[tuple[Tensor, Group, Tensor]]) -> None:
+        """Applies the gradients that backward has left."""
+        early.raise_if_failed()
+        if any(parameter in early.applied for parameter, *_ in work):
+            raise SwapError(
+                "A parameter has a new gradient since update_in_backward applied its last one. "
+                "Set it to None, or turn the setting off."
+            )
+        self.grad_norm = norm = global_norm(all_parameters(self))
+        early.apply(self, work, now=False)
+        self._in_backward.reset()
+        unfinished_steps.discard(self)
+        if not math.isfinite(norm):
+            skip_step(self, norm, expected=True)
+        early.report(self)
+
+    def _update(self, work: Sequence[Work], now: bool = False, is_first: bool = True) -> None:
+        """Once anything has changed, it leaves the optimizer among the `unfinished_steps`."""
         if not work:
             return
         # Parameters that share memory have to be updated one after the other.
-        used = (local_of(t) for p, _ in work for t in (p, p.grad) if t is not None)
+        used = (local_of(t) for p, _, gradient, _ in work for t in (p, gradient) if t is not None)
         users = Counter(map(memory_of, filter(is_paged, used)))
         times: Counter[int] = Counter()  # torch steps a parameter once for each time it is listed
         rules: dict[UpdateRule, UpdateRule] = {}  # equal ones share their packed settings
         deferred: dict[object, list[TensorUpdate]] = {}
         immediate: list[tuple[list[Tensor], UpdateRule]] = []
-        for (parameter, group), (gradient, factor) in zip(work, gradients, strict=True):
+        for parameter, group, gradient, factor in work:
             state = self.state[parameter]
             self._remainders.void_edited(parameter, state)
-            operands: list[Any] = [local_of(parameter), _gradient_for(parameter, gradient)]
             if "step" not in state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
             times[id(parameter)] += 1
             step = state["step"].item() + times[id(parameter)]
             scale = -factor if group.get("maximize") else factor
             rule = self._rule_of(parameter, group, step, scale)
-            if gradient.dtype != parameter.dtype:
+            if gradient is not None and gradient.dtype != parameter.dtype:
                 rule = _rule_for_gradient(rule, gradient)
             rule = rules.setdefault(rule, rule)
-            operands += complete_state(parameter, state, rule.arrays[2:])
-            if not operands[0].numel():
+            arrays = complete_state(parameter, state, rule.arrays[2:])
+            if gradient is None or not gradient.numel():
                 continue
+            operands = [local_of(parameter), _gradient_for(parameter, gradient), *arrays]
             operands = _with_padding(operands, rule)
             alone = all(is_paged(t) and users[memory_of(t)] <= 1 for t in operands[:2])
             if alone and rule.dtype in FORMATS and can_defer(operands, rule):
                 _ = rule.arguments  # impossible settings have to raise before anything changes
-                deferred.setdefault(store_of(operands), []).append(TensorUpdate(operands, rule))
+                update = TensorUpdate(operands, rule)  # type: ignore[arg-type]
+                deferred.setdefault(store_of(operands), []).append(update)
             else:
                 immediate.append((operands, rule))
 
@@ -159,7 +208,7 @@ class RuleOptimizer(Optimizer):
         unfinished_steps.add(self)
         for updates in deferred.values():
             try:
-                queue_updates(updates, key=id(self))
+                queue_updates(updates, id(self) if is_first else None, now)
             except SwapError:
                 if untouched:  # a store takes all of its updates or none
                     unfinished_steps.discard(self)
@@ -167,13 +216,12 @@ class RuleOptimizer(Optimizer):
             untouched = False
         for operands, rule in immediate:
             (update_now if rule.dtype in FORMATS else self._update_with_torch)(operands, rule)
-        parameters = [parameter for parameter, _ in work]
+        parameters = [parameter for parameter, *_ in work]
         torch.autograd.graph.increment_version(parameters)
         for parameter in parameters:
             state = self.state[parameter]
             state["step"] += 1
             self._remainders.watch(parameter, state)
-        unfinished_steps.discard(self)
 
     def state_dict(self) -> dict[str, Any]:
         def make_standalone(_: object, packed: dict[str, Any]) -> None:
@@ -228,6 +276,10 @@ class RuleOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_in_backward" not in vars(self):
+            self._in_backward = InBackward(self)
+        self._in_backward.reset()  # all state is new, and with it any failure is forgotten
+        self.update_in_backward = vars(self).pop("update_in_backward", self.update_in_backward)
         self._remainders = Remainders()
         for parameter, own in self.state.items():
             if isinstance(parameter, Tensor):

@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swapstore.errors import ConfigError
+from swapstore.optim.in_backward import applied_squares, check_no_clipping, squares_of
 from swapstore.paging.gradients import scale_gradient
-from swapstore.paging.norms import square_sum, start_square_sum
-from swapstore.paging.shards import groups_sharing, is_sharded, local_of, with_padding
+from swapstore.patching import Function, Patch
 
 
-def global_norm(gradients: Sequence[Tensor]) -> float:
-    """The same on all ranks, each of which has to ask for it if any gradient is sharded."""
-    parts = [with_padding(local_of(gradient)) for gradient in gradients]
-    for part in parts:
-        start_square_sum(part)
+def global_norm(parameters: Sequence[Tensor]) -> float:
+    """Of their gradients, including those that backward has already applied. It is the same on all
+    ranks, each of which has to ask for it if any is sharded."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    shares = squares_of(gradients) + applied_squares(parameters)
     by_groups: dict[tuple[Any, ...], list[float]] = {}
-    for gradient, part in zip(gradients, parts, strict=True):
-        groups = groups_sharing(gradient) if is_sharded(gradient) else ()
-        by_groups.setdefault(groups, []).append(square_sum(part))
-    totals = [_across(groups, _total(sums), parts[0].device) for groups, sums in by_groups.items()]
+    for share in shares:
+        by_groups.setdefault(share.groups, []).append(share.total)
+    totals = [_across(groups, _total(sums), shares[0].device) for groups, sums in by_groups.items()]
     return math.sqrt(_total(totals))
 
 
@@ -57,7 +57,9 @@ def clip_grad_norm_(
         return torch.nn.utils.clip_grad_norm_(
             parameters, max_norm, norm_type, error_if_nonfinite, foreach
         )
-    norm = global_norm(gradients)
+    if applied_squares(parameters):
+        check_no_clipping(max_norm, "clip_grad_norm_'s max_norm")
+    norm = global_norm(parameters)
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(f"The gradients' norm is non-finite ({norm}), so it cannot be clipped.")
     factor = clip_factor(norm, float(max_norm))
@@ -68,3 +70,58 @@ def clip_grad_norm_(
     wide = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients)
     device = gradients[0].device if gradients else None
     return torch.tensor(norm, dtype=torch.float64 if wide else torch.float32, device=device)
+
+
+_NORM_TYPE = "_norm_type"  # on the norm that torch's `clip_grad_norm_` is about to clip by
+
+
+def _noting_norm_type(total_norm: Function) -> Function:
+    def noted(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
+        norm: Tensor = total_norm(tensors, norm_type, *args, **kwargs)
+        vars(norm)[_NORM_TYPE] = float(norm_type)
+        return norm
+
+    return noted
+
+
+def _refusing_norm(clip: Function) -> Function:
+    """torch would find no gradients, clip nothing, and report a norm of zero."""
+
+    def checked(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kw: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if not applied_squares(parameters):
+            return clip(parameters, max_norm, total_norm, *args, **kw)
+        check_no_clipping(max_norm, "clip_grad_norm_'s max_norm")
+        if vars(total_norm).get(_NORM_TYPE, 2.0) != 2.0:
+            raise ConfigError("With update_in_backward, only the gradients' 2-norm is known.")
+        total_norm.fill_(global_norm(parameters))
+        return None
+
+    return checked
+
+
+def _refusing_value(clip: Function) -> Function:
+    def checked(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if applied_squares(parameters):
+            raise ConfigError(
+                "clip_grad_value_ comes too late for update_in_backward, which has applied the "
+                "gradients. Clamp them in a hook from `register_hook`, or turn the setting off."
+            )
+        return clip(parameters, *args, **kwargs)
+
+    return checked
+
+
+PATCH = Patch(
+    "clipping with `update_in_backward`",
+    "Wrappers on torch's clipping functions",
+    "They would find no gradients, and silently do nothing.",
+    when="From the first optimizer with that setting",
+    module="torch.nn.utils",
+    wraps={
+        "clip_grad._get_total_norm": _noting_norm_type,
+        "clip_grad._clip_grads_with_norm_|clip_grads_with_norm_": _refusing_norm,
+        "clip_grad.clip_grad_value_|clip_grad_value_": _refusing_value,
+    },
+)

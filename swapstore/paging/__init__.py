@@ -6,10 +6,11 @@
     residency   `resident`
     gradients   paging and scaling them; `norms` has their sums of squares
     access      what optimizers and checkpoints do with paged tensors
+    reads       when a weight was read, for the update in backward
     layouts     strides, spans and tiles; `shards` has the same for a rank's part of a tensor
 
 Other packages use the names below, and the functions of `gradients`, `norms`, `layouts`, `shards`,
-`models`, `files` and `patches`. They never touch a `PagedStorage`.
+`models`, `reads`, `files` and `patches`. They never touch a `PagedStorage`.
 """
 
 from swapstore.paging.access import (
@@ -26,6 +27,7 @@ from swapstore.paging.access import (
     queue_updates,
     read_bytes,
     versions_of,
+    watch_of,
     write_bytes,
     zeros_for,
 )
@@ -59,6 +61,7 @@ __all__ = [
     "store_of",
     "user_attributes",
     "versions_of",
+    "watch_of",
     "write_bytes",
     "zeros_for",
 ]

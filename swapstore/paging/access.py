@@ -17,6 +17,7 @@ from swapstore.errors import StorageError
 from swapstore.kernels.rules import UpdateRule
 from swapstore.paging.layouts import byte_range, span_bytes
 from swapstore.paging.locations import InFile
+from swapstore.paging.reads import Watch
 from swapstore.paging.shards import local_of, padded_count, with_padding, without_padding
 from swapstore.paging.storage import StorageSnapshot
 from swapstore.paging.tensor import PagedTensor, alias, alias_like, covers_storage, is_paged
@@ -136,8 +137,8 @@ def can_queue(operands: Sequence[Tensor]) -> bool:
     return all(tensor._storage.prepare() is None for tensor in paged)
 
 
-def queue_updates(updates: Sequence[TensorUpdate], key: Hashable) -> None:
-    """Has one store run them in the background. It takes all of them, or raises and takes none."""
+def queue_updates(updates: Sequence[TensorUpdate], key: Hashable, now: bool = False) -> None:
+    """Has one store run them in the background, as its `update` does: all of them, or none."""
     queued, changing = [], []
     for operands, rule in updates:
         blocks = []
@@ -146,7 +147,7 @@ def queue_updates(updates: Sequence[TensorUpdate], key: Hashable) -> None:
             blocks.append(tensor._storage.block_for_update(access))
             changing += [tensor._storage] * array.written
         queued.append(Update(blocks, operands[0].numel(), rule))
-    updates[0].operands[0]._storage.blocks.update(queued, key)
+    updates[0].operands[0]._storage.blocks.update(queued, key, now)
     for storage in changing:
         storage.drop_device_copy()
 
@@ -163,6 +164,15 @@ def cache_bytes(tensors: Iterable[Tensor]) -> int | None:
     if storage is None:
         return None
     return min(storage.blocks.capacity, storage.tier.budget if storage.tier else sys.maxsize)
+
+
+def watch_of(weight: Tensor, start: bool = False) -> Watch | None:
+    """The record of a paged weight's reads, if it has one or is to `start` one."""
+    if not is_paged(local := local_of(weight)):
+        return None
+    if start and not local._storage.watch:
+        local._storage.watch = Watch(local._storage.name)
+    return local._storage.watch
 
 
 def versions_of(tensors: Iterable[Tensor]) -> list[object]:

@@ -22,6 +22,7 @@ from swapstore.paging.device.tier import Slot, Tier
 from swapstore.paging.layouts import CPU, TILE_BYTES, byte_tiles, bytes_at, new_bytes, tile_ranges
 from swapstore.paging.locations import IN_BLOCK, Aliased, Location, Moved, Scaled, transition
 from swapstore.paging.patches import heap
+from swapstore.paging.reads import Watch
 from swapstore.store import Access, Block, Blocks, Store, blocks_of
 
 
@@ -51,6 +52,7 @@ class PagedStorage:
         "unpadded_count",
         "unrounded",
         "version",
+        "watch",
     )
 
     def __init__(
@@ -74,6 +76,7 @@ class PagedStorage:
         self.device = tier.device if tier else CPU
         self.location = location or IN_BLOCK
         self.version = 0  # unlike a tensor's, it counts writes through `.data` too
+        self.watch: Watch | None = None
         self.is_gradient = group == "gradients"
         self.unpadded_count: int | None = None  # the elements before the zeros that pad a shard
         # Three things that hold for the block's bytes, and are dropped when those change.
@@ -108,6 +111,8 @@ class PagedStorage:
 
     def read(self, first: int, end: int, into: Tensor, cache: bool = True) -> None:
         """Copies bytes [first, end) to the memory that starts at `into`'s first element."""
+        if self.watch:
+            self.watch.note_read()
         if self.location is not IN_BLOCK:
             if self.location.read(first, end, into):
                 return
@@ -232,6 +237,8 @@ class PagedStorage:
 
     def prepare(self, access: Access = Access.READ) -> Tensor | None:
         """Moves the values to the block, or else returns the memory that they stay in."""
+        if self.watch:
+            self.watch.note_read()
         if self.location is not IN_BLOCK:
             with transition:
                 self.location.move_to_block(self)

@@ -202,7 +202,7 @@ class RemoteBlocks:
             if inspect:
                 copy_and_checksum(address, end - first, inspect=inspect)
 
-    def update(self, updates: Sequence[Update], key: Hashable) -> None:
+    def update(self, updates: Sequence[Update], key: Hashable, now: bool = False) -> None:
         places: dict[UpdateRule, int] = {}
         operands = []
         for update in updates:
@@ -211,7 +211,7 @@ class RemoteBlocks:
             for block in update.blocks:
                 block.blank = False
         rules = [(rule.name, dataclasses.asdict(rule)) for rule in places]
-        self._ask(m.Update(hash(key) % (1 << 62), rules, operands))
+        self._ask(m.Update(None if key is None else hash(key) % (1 << 62), rules, operands, now))
 
     def finish_updates(self) -> None:
         self._ask(m.Finish(flush=False))

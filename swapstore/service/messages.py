@@ -124,9 +124,10 @@ class Operands(msgspec.Struct, array_like=True):
 
 
 class Update(Message):
-    key: Number
+    key: Number | None
     rules: list[tuple[Text, dict[Text, bool | int | float | Text]]]  # each one's name and settings
     updates: list[Operands]
+    now: bool = False
 
 
 class MarkFailed(Message):

@@ -95,7 +95,8 @@ class Session:
             case m.Update():
                 with self._using(n for each in request.updates for n in each.blocks) as blocks:
                     # Few keys, since the forecast remembers each.
-                    store.update(_updates_for(request, iter(blocks)), request.key % 65521)
+                    key = None if request.key is None else request.key % 65521
+                    store.update(_updates_for(request, iter(blocks)), key, request.now)
             case m.MarkFailed(number, cause):
                 with self._using([number]) as (block,):
                     store.mark_failed(block, StorageError(cause))

@@ -216,9 +216,13 @@ class BlockStore:
         """The lease that `read` or `write` would copy through, or None where they would stream."""
         return self._lessor.lease_or_stream(block, first, end, 0, None, writing, cache)
 
-    def update(self, updates: Sequence[Update], key: Hashable) -> None:
+    def update(self, updates: Sequence[Update], key: Hashable, now: bool = False) -> None:
         """Queues the updates, all or none, and returns. Any later use of a block waits for its
-        update. `key` names the recurring event that this is, for the forecast."""
+        update. `key` names the recurring event that this is, if any, for the forecast.
+
+        They run when their first block is about to be used; or with `now`, while it is still in
+        the pool. Then the call waits until they have started, which keeps the caller to their pace.
+        """
         if not (blocks := [block for update in updates for block in update.blocks]):
             return
         with self.monitor:
@@ -230,16 +234,23 @@ class BlockStore:
             else:
                 self.demand.unpin(self.demand.gather(list({block.segment for block in blocks})))
             forecast = blocks[0].segment.tenant.forecast
-            forecast.mark(key)
-            in_order = sorted(updates, key=lambda u: forecast.distance(u.blocks[0].segment))
-            for update in merge_small(update for update in in_order if update.count):
+            if key is not None:
+                forecast.mark(key)
+            if not now:
+                updates = sorted(updates, key=lambda u: forecast.distance(u.blocks[0].segment))
+            merged = list(merge_small(update for update in updates if update.count))
+            for update in merged:
                 # Tensors can share a block, and another thread may have come while this one waited.
                 while earlier := next((b.update for b in update.blocks if b.update), None):
                     self.demand.finish(earlier)
                     for block in update.blocks:
                         block.raise_if_damaged()
                 self._runner.add(update)
+                if now:
+                    self._lessor.record_update(update)
             self.demand.advance()
+            for update in merged if now else ():
+                self.demand.begin(update)
 
     def finish_updates(self, tenant: Tenant | None = None) -> None:
         """Waits for all pending updates, and raises if any block was lost to a failed one."""

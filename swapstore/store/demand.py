@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 
 from swapstore.aio import Pipeline
-from swapstore.errors import BudgetError, CorruptionError
+from swapstore.errors import BudgetError, CorruptionError, StorageError
 from swapstore.sizes import MIB, format_size
 from swapstore.store.blocks import Segment
 from swapstore.store.budget import with_staging
@@ -102,25 +102,38 @@ class Demand:
             raise
         return pins
 
+    def begin(self, update: Update) -> None:
+        """Waits until an update has started, in its turn."""
+        while not (update.job or update.done or self._scheduler.has_room_for_updates):
+            self._monitor.wait()
+        self.advance()
+        if not (update.job or update.done):
+            # It stays queued, and whatever needs its result tries again and reports the failure.
+            with contextlib.suppress(BudgetError, StorageError):
+                self._start_somehow(update, False)
+
     def finish(self, update: Update, keep_first: bool = False) -> None:
         """Waits for an update. With `keep_first`, tries to leave its first block in the pool."""
         if not (update.job or update.done):
-            try:
-                self._start(update, keep_first)
-            except DiskFullError as disk_full:
-                # The results can stay in the pool, if what is there now has a place on disk.
-                unplaced = [s for s in self._runner.unplaced(update) if s.slab is None]
-                try:
-                    self._start(update, False, unplaced)
-                except BudgetError:
-                    raise disk_full from None
-            except CorruptionError as error:
-                if not (update.job or update.done):
-                    self._runner.abandon(update, error)
+            self._start_somehow(update, keep_first)
         elif update.job:
             self._pipeline.hurry(update.job)
         while not update.done:
             self._monitor.wait()
+
+    def _start_somehow(self, update: Update, keep_first: bool) -> None:
+        try:
+            self._start(update, keep_first)
+        except DiskFullError as disk_full:
+            # The results can stay in the pool, if what is there now has a place on disk.
+            unplaced = [s for s in self._runner.unplaced(update) if s.slab is None]
+            try:
+                self._start(update, False, unplaced)
+            except BudgetError:
+                raise disk_full from None
+        except CorruptionError as error:
+            if not (update.job or update.done):
+                self._runner.abandon(update, error)
 
     def _start(self, update: Update, keep_first: bool, results: Sequence[Segment] = ()) -> None:
         pins = self.gather([*self._runner.must_be_resident(update), *results], results)

@@ -14,7 +14,7 @@ from swapstore.store.lease import Lease
 from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
-from swapstore.store.updates import UpdateRunner
+from swapstore.store.updates import Update, UpdateRunner
 
 
 class Lessor:
@@ -179,6 +179,13 @@ class Lessor:
         if errors:
             segment.failure = errors[0]
             segment.raise_failure()
+
+    def record_update(self, update: Update) -> None:
+        """For one that runs now. Its weight and gradient are wanted in the pool until then."""
+        lead = update.blocks[0]
+        operands, update.impatient, lead.companions = [lead, *(lead.companions or ())], True, None
+        for index, block in enumerate(operands):
+            self._record(block, Need.CONTENTS if index < 2 or _slab_bytes(block) else Need.NOTHING)
 
     def _record(self, block: Block, need: Need) -> None:
         tenant = block.segment.tenant

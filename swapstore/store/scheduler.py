@@ -84,9 +84,13 @@ class Scheduler:
                 return
             forecast.pass_upcoming()
 
+    @property
+    def has_room_for_updates(self) -> bool:
+        return self._runner.running_bytes < self._update_window
+
     def _start_updates(self, tenant: Tenant) -> None:
         runner, queue = self._runner, tenant.updates
-        while queue and runner.running_bytes < self._update_window:
+        while queue and self.has_room_for_updates:
             update = queue[0]
             if not (update.job or update.done):
                 if not (self._prepare(update) and runner.can_start(update)):

@@ -44,6 +44,7 @@ class Accumulator:
         self._parameters = parameters
         self.scaler = scaler
         self.micro_batches = micro_batches
+        self.is_boundary: Callable[[], bool] = bool  # whether an update follows this micro-batch
         self.passes = 0  # by `backward`, since the last update
         self._held: dict[Tensor, Tensor] = {}
         self._shown: set[Tensor] = set()  # those whose `grad` includes what is held
@@ -61,6 +62,13 @@ class Accumulator:
     def has_unheld(self) -> bool:
         """Whether a micro-batch has begun to make gradients, and `hold` has not ended it."""
         return bool(self._pass) or any(p.grad is not None for p in self._parameters())
+
+    def is_last_pass(self) -> bool:
+        """Whether the running pass leaves the batch's whole sum in `p.grad`, with no factor."""
+        current = Accumulator._pass
+        is_plain = self.micro_batches == 1 and not self._held
+        is_whole = current.owner is self if current and current.owner else is_plain
+        return is_whole and self.scaler.scale == 1 and self.is_boundary()
 
     def watch(self) -> None:
         """Has a loss's own `backward` open a pass. Repeat it to cover newly trained parameters."""

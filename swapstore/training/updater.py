@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterable
 from typing import Any
-from weakref import ref
+from weakref import WeakMethod, ref
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from swapstore.distributed import lockstep
+from swapstore.errors import ConfigError
 from swapstore.optim.base import RuleOptimizer, all_parameters, skip_step
 from swapstore.optim.clipping import clip_factor, global_norm
+from swapstore.optim.in_backward import check_no_clipping
 from swapstore.optim.masters import step_on_masters
 from swapstore.store import signals
 from swapstore.training.accumulation import Accumulator, scale_gradients
@@ -31,6 +33,9 @@ class Updater:
         self._is_clipped = False
         self._publish(overflowed=False)
         self._redirect_step()
+        self._check_settings(max_norm)
+        if isinstance(optimizer, RuleOptimizer):
+            optimizer._in_backward.ask_owner = WeakMethod(gradients.is_last_pass)
 
     def clip(self, parameters: Iterable[Tensor], max_norm: float) -> float:
         """Returns the norm that the gradients had."""
@@ -48,7 +53,7 @@ class Updater:
             finite, self._is_clipped = math.isfinite(self.norm), False
             try:
                 vars(optimizer)[_STEPPING] = True
-                if not finite:
+                if not (finite or _has_begun(optimizer)):
                     skip_step(optimizer, self.norm, expected=self.scaler.is_dynamic)
                 elif isinstance(optimizer, RuleOptimizer):
                     optimizer.step()
@@ -70,13 +75,22 @@ class Updater:
 
     def _clip(self, parameters: list[Tensor], max_norm: float) -> float:
         """Returns the factor that it has multiplied the gradients by."""
+        self._check_settings(max_norm)
         with self.gradients.scaled() as scale:
             lockstep.synchronize(parameters)
-            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-            self.norm = norm = global_norm(gradients) / scale
+            self.norm = norm = global_norm(parameters) / scale
         factor = clip_factor(norm, max_norm) if max_norm and math.isfinite(norm) else 1.0
         scale_gradients(parameters, factor)
         return factor
+
+    def _check_settings(self, max_norm: float) -> None:
+        if isinstance(self.optimizer, RuleOptimizer) and self.optimizer.update_in_backward:
+            check_no_clipping(max_norm, "gradient_clipping or max_grad_norm")
+            if self.scaler.is_dynamic or self.scaler.scale != 1:
+                raise ConfigError(
+                    "update_in_backward cannot go with fp16's loss scale, which has to see all "
+                    "gradients before any is applied. Train in bf16, or turn the setting off."
+                )
 
     def _redirect_step(self) -> None:
         reference, updater = ref(self.optimizer), ref(self)
@@ -97,3 +111,8 @@ class Updater:
         """DeepSpeed's scripts read these from the optimizer."""
         scale = self.scaler.scale
         vars(self.optimizer).update(cur_scale=scale, loss_scale=scale, overflow=overflowed)
+
+
+def _has_begun(optimizer: Optimizer) -> bool:
+    """Whether backward has done part of the step, which then skips tensor by tensor."""
+    return isinstance(optimizer, RuleOptimizer) and optimizer._in_backward.step is not None

@@ -87,6 +87,8 @@ def run_reading(operator: internals.Operator, args: Args, kwargs: Kwargs) -> Any
             blocks = blocks or storage.blocks
             if storage.location is not IN_BLOCK or storage.tier or storage.blocks is not blocks:
                 return NotImplemented
+            if storage.watch:
+                storage.watch.note_read()
             paged.append(value)
             positions.append(position)
             accesses[storage.block] = Access.READ

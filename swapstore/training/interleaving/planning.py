@@ -21,6 +21,7 @@ from swapstore import internals
 from swapstore.distributed.launching import world_size
 from swapstore.errors import ConfigError
 from swapstore.log import announce
+from swapstore.optim.passes import micro_batch
 from swapstore.paging import cache_bytes, store_of
 from swapstore.paging.gradients import gradient_dtype, watching_gradients
 from swapstore.paging.patches import heap
@@ -98,10 +99,14 @@ def interleave_one_update(
     """A `trainer`'s attributes are watched as the model's are, but for the `ignored` ones.
     `on_resume` gets the index of the call that is about to go on."""
 
+    def call(index: int) -> Result:
+        with micro_batch(is_last=index == len(batches) - 1):
+            return function(batches[index])
+
     def call_plainly(index: int) -> Result:
         if on_resume:
             on_resume(index)
-        return function(batches[index])
+        return call(index)
 
     layers, indices = list(layers_of(model)), range(len(batches))
     if world_size() > 1:
@@ -115,7 +120,10 @@ def interleave_one_update(
         if len(batches) > 1 and refetched_bytes(model) and not internals.in_dispatch_mode():
             with _hooks_on(model, layers):
                 state = ModelState(model, trainer, ignored)
-                return _in_groups(model, layers, function, batches, state, generators, on_resume)
+                histories = _records.setdefault(model, _Record()).histories
+                history = histories.setdefault(_code_of(function), _History())
+                calls = [functools.partial(call, index) for index in indices]
+                return _in_groups(model, layers, calls, history, state, generators, on_resume)
         results = []
         for index in indices:
             with generators.of_call(index):
@@ -156,8 +164,8 @@ def advise(model: nn.Module, micro_batches: int, remedy: str) -> None:
 def _in_groups(
     model: nn.Module,
     layers: list[nn.Module],
-    function: Callable[[Batch], Result],
-    batches: Sequence[Batch],
+    batches: Sequence[Callable[[], Result]],
+    history: _History,
     state: ModelState,
     generators: Generators,
     on_resume: Callable[[int], None] | None,
@@ -172,8 +180,6 @@ def _in_groups(
         for layer in stage
         for member in (layer, *layer.parameters())
     }
-    histories = _records.setdefault(model, _Record()).histories
-    history = histories.setdefault(_code_of(function), _History())
     results: list[Result] = []
     while (first := len(results)) < len(batches):
         size = _group_size(history, len(batches) - first, refetched)
@@ -182,7 +188,7 @@ def _in_groups(
         group.steps_engine = history.steps_engine
         indices = range(first, first + size)
         try:
-            calls = group.run([(i, functools.partial(function, batches[i])) for i in indices])
+            calls = group.run([(i, batches[i]) for i in indices])
         except BaseException:
             history.is_trusted = False
             raise

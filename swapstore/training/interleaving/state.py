@@ -19,7 +19,7 @@ from torch.backends import cuda, cudnn, mkldnn
 from torch.utils.hooks import RemovableHandle
 
 from swapstore import internals
-from swapstore.paging import versions_of
+from swapstore.paging import versions_of, watch_of
 from swapstore.sizes import MIB
 
 _CONTAINERS = (dict, list, set, deque)
@@ -157,13 +157,13 @@ class ModelState:
             return []
         changes = [change for place in self._places for change in self._changes_in(*place)]
         for index, (owner, name, tensor) in enumerate(self._tensor_places):
-            if versions[index] != self._versions[index]:
+            if versions[index] != self._versions[index] and not _is_guarded(tensor):
                 changes.append(Change(self._model, name, None))
             if (flag := flags[index]) != self._flags[index]:
                 put = functools.partial(setattr, tensor, "requires_grad")
                 changes.append(Change(owner, f"{name}.requires_grad", _choice(put, not flag, flag)))
         if not changes:
-            self._values = values
+            self._values, self._versions = values, versions
         return changes
 
     def _tensor_state(self) -> tuple[list[bool], list[object]]:
@@ -266,3 +266,8 @@ def _put(container: dict[Any, Any], key: object, value: object) -> None:
 def _refill(container: Any, items: Any) -> None:
     container.clear()
     (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _is_guarded(tensor: Tensor) -> bool:
+    """Whether the last call's backward has updated it. Then it raises if another call reads it."""
+    return bool((watch := watch_of(tensor)) and watch.is_updated)

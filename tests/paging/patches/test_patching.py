@@ -9,13 +9,14 @@ from programs import run
 
 from swapstore import patching
 from swapstore.hf.internals import LOADER
+from swapstore.optim import clipping, passes
 from swapstore.paging.patches import catalog
 from swapstore.store import signals
 from swapstore.training.interleaving.planning import BACKWARD
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-CHECKED = (signals.WRAPPING, *catalog.FOR_MODELS, LOADER, BACKWARD)
+CHECKED = (signals.WRAPPING, *catalog.FOR_MODELS, LOADER, BACKWARD, passes.PATCH, clipping.PATCH)
 
 
 def row_of(patch):
