@@ -27,6 +27,7 @@ class Outline:
     intermediate: int
     vocabulary: int
     precision: str = "fp32"
+    small: int = 0  # in tensors that keep 32-bit state at state_bits=8
 
 
 def outline_of(model: str) -> Outline:
@@ -67,6 +68,7 @@ def _from_transformers(name: str) -> Outline:
     import transformers
 
     from swapstore.hf.checkpoint import architecture_of, read_config
+    from swapstore.optim.compact import bits_for
 
     try:
         config = read_config(name, {"trust_remote_code": False})
@@ -104,6 +106,7 @@ def _from_transformers(name: str) -> Outline:
         intermediate=_first(text, "intermediate_size", "d_ff", "ffn_dim") or 4 * hidden,
         vocabulary=0 if head is None else _first(text, "vocab_size"),
         precision=_PRECISIONS.get(str(config.dtype), "fp32"),
+        small=sum(p.numel() for p in parameters if bits_for(p, 8) == 32),
     )
 
 

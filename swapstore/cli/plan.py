@@ -21,6 +21,16 @@ class Precision(enum.StrEnum):
     fp16 = "fp16"
 
 
+class StateBits(enum.StrEnum):
+    full = "32"
+    half = "16"
+    byte = "8"
+
+
+def _switch(name: str, text: str) -> Any:
+    return typer.Option(f"--{name}/--no-{name}", help=text, show_default=False)
+
+
 def _count(text: str, most: int) -> Any:
     return typer.Option(min=1, max=most, help=text, show_default=False)
 
@@ -39,6 +49,13 @@ def plan(
     sequence_length: Annotated[int, _count("By default 1024.", 1 << 24)] = 1024,
     accumulation: Annotated[int | None, _count("Micro-batches in a step.", 1 << 20)] = None,
     checkpointing: Annotated[bool, typer.Option("--checkpointing", help="Of gradients.")] = False,
+    state_bits: Annotated[
+        StateBits | None, typer.Option(help="The width of the optimizer's state; by default 32.")
+    ] = None,
+    update_in_backward: Annotated[
+        bool | None, _switch("update-in-backward", "Update each weight as its gradient is made.")
+    ] = None,
+    interleave: Annotated[bool | None, _switch("interleave", "Of a step's micro-batches.")] = None,
     host_memory: Annotated[
         str | None, typer.Option(help="Each rank's pool; by default the recommended one.")
     ] = None,
@@ -56,10 +73,11 @@ def plan(
     from swapstore.store.machine import available_memory
 
     speed, rated = parse_size(bandwidth, "--bandwidth"), parse_size(endurance, "--endurance")
-    given = _from_config(config, ranks) if config else {}
+    outline = outline_of(model)
+    given = _from_config(config, ranks, precision, outline.precision) if config else {}
     wanted = host_memory or given.get("host_memory")
     budget = wanted and choose_budget(wanted, has_drives=True)
-    outline, folders = outline_of(model), given.get("folders", [])
+    folders = given.get("folders", [])
     job = sizing.Job(
         outline,
         precision=str(precision or given.get("precision") or outline.precision),
@@ -71,6 +89,10 @@ def plan(
         accumulation=accumulation or given.get("accumulation", 1),
         checkpointing=checkpointing,
         fp32_gradients=given.get("fp32_gradients", False),
+        rule=given.get("rule", sizing.ADAM),
+        state_bits=int(state_bits or given.get("state_bits", 32)),
+        update_in_backward=_either(update_in_backward, given.get("update_in_backward")),
+        interleave=_either(interleave, given.get("interleave")),
     )
     available = available_memory()
     recommended = sizing.recommended_budget(job, available)
@@ -82,6 +104,10 @@ def plan(
         "parameters": outline.parameters,
         "trained_parameters": job.trained,
         "precision": job.precision,
+        "optimizer": "AdamW" if job.rule.name == "Adam" else job.rule.name,
+        "state_bits": job.state_bits,
+        "update_in_backward": job.update_in_backward,
+        "interleaved": sizing.interleaves(job),
         "ranks": ranks,
         "drives": job.drives,
         "state_bytes": sizing.state_bytes(job),
@@ -105,13 +131,33 @@ def plan(
     typer.echo(json.dumps(result, indent=2)) if as_json else _show(result)
 
 
-def _from_config(path: Path, ranks: int) -> dict[str, Any]:
+def _either(flag: bool | None, configured: bool | None) -> bool:
+    return bool(configured if flag is None else flag)
+
+
+def _from_config(path: Path, ranks: int, flag: str | None, models: str) -> dict[str, Any]:
+    """The last two are precisions: the command line's, and the model's own."""
     from swapstore.engine.config.loading import load_for
+    from swapstore.kernels.rules import AdamRule, LionRule, MomentRule, SGDRule
 
     config = load_for(path, ranks)
     _, micro, accumulation = config.batches(ranks)
+    precision = flag or (models if config.precision == "fp32" else config.precision)
+    choice = config.state_choice(precision, with_optimizer=True)
+    name, params = (
+        (config.optimizer.type, config.optimizer.params) if config.optimizer else ("", {})
+    )
+    rule: MomentRule = AdamRule("float32", amsgrad=bool(params.get("amsgrad")))
+    if name == "Lion":
+        rule = LionRule("float32")
+    elif name == "SGD":
+        rule = SGDRule("float32", momentum=params.get("momentum", 0))
     return {
-        "precision": None if config.precision == "fp32" else config.precision,
+        "precision": precision,
+        "rule": rule,
+        "state_bits": choice.bits if choice else 32,
+        "update_in_backward": config.swapstore.update_in_backward,
+        "interleave": config.swapstore.interleave,
         "host_memory": config.swapstore.host_memory,
         "folders": [*{f for rank in range(ranks) for f in config.folders_for(rank)}],
         "ram_only": not (config.nvme_paths or config.swapstore.server),
@@ -150,7 +196,10 @@ def _show(plan: dict[str, Any]) -> None:
     each = " for each rank" * (plan["ranks"] > 1)
     rows = {
         "Model": f"{plan['parameters']:,} parameters in {plan['precision']}, "
-        f"{plan['trained_parameters']:,} trained by AdamW",
+        f"{plan['trained_parameters']:,} trained by {plan['optimizer']}"
+        + f" with {plan['state_bits']}-bit state" * (plan["state_bits"] != 32)
+        + ", in backward" * plan["update_in_backward"]
+        + ", interleaved" * plan["interleaved"],
         "Training state": size["state_bytes"],
         "Disk needed": f"{size['disk_bytes']}; keep room for all of the state"
         if plan["disk_bytes"]

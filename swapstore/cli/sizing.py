@@ -1,11 +1,11 @@
-"""The arithmetic of `swapstore plan`, for AdamW. docs/sizing.md explains it."""
+"""The arithmetic of `swapstore plan`. docs/sizing.md explains it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.cli.outline import Outline
-from swapstore.kernels.rules import AdamRule
+from swapstore.kernels.rules import AdamRule, MomentRule
 from swapstore.sizes import KIB, MIB, round_up
 from swapstore.store.budget import (
     DEFAULT_QUEUE_DEPTH,
@@ -14,12 +14,8 @@ from swapstore.store.budget import (
     with_staging,
 )
 
-_RULES = {"fp32": AdamRule("float32"), "bf16": AdamRule("bfloat16"), "fp16": AdamRule("float16")}
-# Bytes a parameter: of a weight or a gradient, and of the optimizer's state.
-_WIDTHS = {
-    precision: (rule.arrays[0].width, sum(array.width / array.block for array in rule.arrays[2:]))
-    for precision, rule in _RULES.items()
-}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+ADAM = AdamRule("float32")
 _LEAST_BUDGET = 64 * MIB  # for a few tiles and their staging
 _HEAP = 128 * MIB
 _PER_TENSOR = 64 * KIB
@@ -37,16 +33,28 @@ class Job:
     accumulation: int
     checkpointing: bool
     fp32_gradients: bool = False
+    rule: MomentRule = ADAM  # in any dtype
+    state_bits: int = 32
+    update_in_backward: bool = False
+    interleave: bool = False
 
     @property
     def trained(self) -> int:
         return self.lora_rank * self.model.linear_edges or self.model.parameters
 
     @property
+    def width(self) -> int:
+        """The bytes of one of the model's own weights."""
+        return self.rule_in(self.precision, 32).arrays[0].width
+
+    @property
     def gradient_width(self) -> int:
         """That of the model's own weights. Adapters are always in fp32."""
         is_wide = self.fp32_gradients and not self.lora_rank
-        return _WIDTHS["fp32" if is_wide else self.precision][0]
+        return self.rule_in("fp32" if is_wide else self.precision, 32).arrays[1].width
+
+    def rule_in(self, precision: str, state_bits: int) -> MomentRule:
+        return replace(self.rule, dtype=_DTYPES[precision]).in_bits(state_bits)
 
 
 class _Kind(NamedTuple):
@@ -55,6 +63,7 @@ class _Kind(NamedTuple):
     nbytes: float
     reads: float
     writes: float
+    is_state: bool = True  # and not activations
 
 
 class Traffic(NamedTuple):
@@ -64,7 +73,7 @@ class Traffic(NamedTuple):
 
 
 def state_bytes(job: Job) -> int:
-    return round(sum(kind.nbytes for kind in _kinds(job)))
+    return round(sum(kind.nbytes for kind in _kinds(job) if kind.is_state))
 
 
 def traffic(job: Job, budget: int) -> Traffic:
@@ -94,7 +103,7 @@ def recommended_budget(job: Job, available: int) -> int:
     largest weight leaves no room to fetch ahead."""
     everything = with_staging(state_bytes(job) // job.ranks) + _LEAST_BUDGET
     spare = available // job.ranks - outside_pool(job)
-    ahead = 8 * job.model.largest * _WIDTHS[job.precision][0] // job.ranks
+    ahead = 8 * job.model.largest * job.width // job.ranks
     return round_up(max(smallest_budget(job), min(everything, max(ahead, spare // 2))), MIB)
 
 
@@ -107,22 +116,51 @@ def outside_pool(job: Job) -> int:
 
 def activations(job: Job) -> int:
     """The bytes of a rank's activations, with attention that does not keep its scores."""
-    model, width = job.model, _WIDTHS[job.precision][0]
+    model, width = job.model, job.width
     layer = 14 * model.hidden + 4 * model.intermediate
     kept = model.layers * model.hidden + layer if job.checkpointing else model.layers * layer
     return job.batch * job.sequence * (width * kept + 12 * model.vocabulary)
 
 
+def interleaves(job: Job) -> bool:
+    """Whether it is asked for, and its activations cost less than the passes that it saves."""
+    if not (job.interleave and job.ranks == 1 and job.accumulation > 1):
+        return False
+    together, apart = (
+        sum(kind.nbytes * (kind.reads + kind.writes) for kind in _kinds_when(job, interleaved))
+        for interleaved in (True, False)
+    )
+    return together < apart
+
+
 def _kinds(job: Job) -> list[_Kind]:
-    model, passes = job.model, job.accumulation
-    width = _WIDTHS[job.precision][0]
-    trained_width, state = _WIDTHS["fp32" if job.lora_rank else job.precision]
-    # The update reads a weight and leaves it for the first forward pass.
+    return _kinds_when(job, interleaves(job))
+
+
+def _kinds_when(job: Job, interleaved: bool) -> list[_Kind]:
+    model, passes = job.model, 1 if interleaved else job.accumulation
+    precision, early = "fp32" if job.lora_rank else job.precision, job.update_in_backward
+    rule = job.rule_in(precision, job.state_bits)
+    trained_width = rule.arrays[0].width
+    small = model.small if job.state_bits == 8 and not job.lora_rank else 0
+    state = (job.trained - small) * _state_width(rule)
+    state += small * _state_width(job.rule_in(precision, 32))
+    # A deferred update reads a weight and leaves it for the first forward pass. One in backward
+    # finds it there, unless it is only looked up.
     writes = 0 if job.lora_rank else 1
     kinds = [
-        _Kind((model.parameters - model.looked_up) * width, 2 * passes, writes),
-        _Kind(model.looked_up * width, passes, writes),
-        _Kind(job.trained * max(trained_width, job.gradient_width), passes, passes),
-        _Kind(job.trained * state, 1, 1),
+        _Kind((model.parameters - model.looked_up) * job.width, 2 * passes, writes),
+        _Kind(model.looked_up * job.width, passes + early * writes, writes),
     ]
-    return kinds + [_Kind(job.trained * trained_width, 2 * passes, 1)] * bool(job.lora_rank)
+    if stored := passes - early:
+        kinds.append(_Kind(job.trained * max(trained_width, job.gradient_width), stored, stored))
+    kinds.append(_Kind(state, 1, 1))
+    if job.lora_rank:
+        kinds.append(_Kind(job.trained * trained_width, 2 * passes, 1))
+    if interleaved:
+        kinds.append(_Kind(job.accumulation * activations(job), 1, 1, is_state=False))
+    return kinds
+
+
+def _state_width(rule: MomentRule) -> float:
+    return sum(array.width / array.block for array in rule.arrays[2:])

@@ -9,13 +9,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from swapstore.distributed import launching, sharding
-from swapstore.engine import optimizers, placing, schedules
+from swapstore.engine import adopting, optimizers, placing, schedules
 from swapstore.engine.config import Config, Source, load_config
 from swapstore.engine.engine import Engine
 from swapstore.errors import ConfigError
 from swapstore.log import announce
 from swapstore.optim.base import all_parameters
-from swapstore.training.fast_path import move_to_fast_path
 
 
 def initialize(
@@ -52,6 +51,9 @@ def initialize(
     if hasattr(args, "local_rank"):
         args.local_rank = launching.local_rank()
     settings = load_config(source)
+    is_configs = optimizer is None
+    if settings.swapstore.update_in_backward and (optimizer is not None or settings.optimizer):
+        adopting.check_update_in_backward(settings, adopting.ENGINE)  # before the model changes
     parameters = _listed(model.parameters() if model_parameters is None else model_parameters)
 
     store = placing.place_by_config(model, settings)
@@ -66,7 +68,8 @@ def initialize(
         sharding.rebind(optimizer)
         # Some may be from outside the model.
         placing.follow_accumulation_dtype(all_parameters(optimizer), settings)
-        move_to_fast_path(optimizer)
+        adopting.adopt(optimizer, settings, is_configs=is_configs)
+        adopting.summarize(optimizer, settings)
         if lr_scheduler is None:
             lr_scheduler = scheduler_from(settings, optimizer)
         elif callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):

@@ -3,7 +3,7 @@ over by way of accelerate's public methods, which change less often than the Tra
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from swapstore.distributed.sharding import rebind
 from swapstore.errors import ConfigError
 from swapstore.optim.base import all_parameters
 from swapstore.training.accumulation import Accumulator
-from swapstore.training.fast_path import move_to_fast_path
 from swapstore.training.scaling import LossScaler
 from swapstore.training.updater import Updater
 
@@ -24,8 +23,6 @@ from swapstore.training.updater import Updater
 class SteppedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def __init__(self, optimizer: Optimizer, gradients: Accumulator) -> None:
         super().__init__(optimizer, device_placement=False)
-        rebind(optimizer)
-        move_to_fast_path(optimizer)
         self.updater = Updater(optimizer, gradients)
         state = self.gradient_state
         gradients.is_boundary = lambda: bool(state.sync_gradients)
@@ -37,6 +34,7 @@ class SteppedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
 class PagedAccelerator(Accelerator):  # type: ignore[misc]
     loss_scaler: LossScaler
+    adopt: Callable[[Optimizer], None]  # applies the config to an optimizer
     updater: Updater | None = None
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
@@ -47,6 +45,8 @@ class PagedAccelerator(Accelerator):  # type: ignore[misc]
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Optimizer:
         if not isinstance(optimizer, SteppedOptimizer):
+            rebind(optimizer)
+            self.adopt(optimizer)
             parameters = functools.partial(_parameters_of, self._models, optimizer)
             optimizer = SteppedOptimizer(optimizer, Accumulator(parameters, self.loss_scaler))
         if optimizer not in self._optimizers:

@@ -17,7 +17,7 @@ from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
 from swapstore.distributed import launching
 from swapstore.distributed.ranks import Ranks
-from swapstore.engine import checkpointing, extras, optimizers, placing, saving
+from swapstore.engine import adopting, checkpointing, extras, optimizers, placing, saving
 from swapstore.engine.config import Config
 from swapstore.engine.placing import DTYPES
 from swapstore.engine.progress import Progress
@@ -26,6 +26,7 @@ from swapstore.errors import ConfigError
 from swapstore.hf.accelerator import PagedAccelerator, SteppedOptimizer
 from swapstore.hf.arguments import CLAIMED, config_of, filled_from
 from swapstore.hf.interleaving import interleave_training_steps, stop_interleaving
+from swapstore.hf.optimizers import check_class, reading_their_state, replacement_for
 from swapstore.paging import offload_activations, store_of
 from swapstore.store import Store
 from swapstore.training.interleaving.planning import advise
@@ -75,11 +76,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = PagedAccelerator
         self.accelerator.loss_scaler = LossScaler(settings.fp16)
+        self.accelerator.adopt = functools.partial(_adopt, args, self._config)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings:
             settings = self._follow_arguments()
             placing.follow_accumulation_dtype(self.model.parameters(), settings)  # for any new ones
+            if isinstance(self.optimizer, SteppedOptimizer):  # an earlier call has adopted it
+                adopting.adopt(self._bare_optimizer, settings, adopting.TRAINER)
         try:
             return super().train(*args, **kwargs)
         finally:
@@ -94,6 +98,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"{self._settings.precision}. Set fp16 and bf16 before you make the Trainer."
             )
         check_accumulation(settings)
+        if settings.swapstore.update_in_backward:
+            adopting.check_update_in_backward(settings, adopting.TRAINER)
         if self.args.save_on_each_node:
             saving.require_one_node("save_on_each_node")
         self._settings = settings
@@ -122,9 +128,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         """The config's, on the Trainer's parameter groups, unless the user chose another."""
-        section = filled_from(self.args, self._config).optimizer if self._settings else None
+        settings = filled_from(self.args, self._config) if self._settings else None
+        if settings and self.optimizer_cls_and_kwargs:
+            check_class(*self.optimizer_cls_and_kwargs)
         chosen = self.optimizer_cls_and_kwargs or not self.args.optim.startswith("adamw_torch")
-        if section and self.optimizer is None and not chosen:
+        if settings and (section := settings.optimizer) and self.optimizer is None and not chosen:
             decaying = set(self.get_decay_parameter_names(self.model))
             trained = [(n, p) for n, p in self.model.named_parameters() if p.requires_grad]
             decay = section.params.get("weight_decay", self.args.weight_decay)
@@ -133,8 +141,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 {"params": [p for name, p in trained if name not in decaying], "weight_decay": 0.0},
             ]
             self.optimizer: Any = optimizers.from_config(section.type, section.params, groups)
+            adopting.adopt(self.optimizer, settings, adopting.TRAINER, is_configs=True)
         optimizer: Optimizer = super().create_optimizer(*args, **kwargs)
         return optimizer
+
+    @classmethod
+    def get_optimizer_cls_and_kwargs(cls, args: Any, *others: Any, **kwargs: Any) -> Any:
+        is_paged = vars(args).get(CLAIMED)
+        ours = is_paged and replacement_for(args, filled_from(args, config_of(args)))
+        return ours or super().get_optimizer_cls_and_kwargs(args, *others, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self._settings and self._settings.scheduler and self.lr_scheduler is None:
@@ -210,7 +225,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not self._is_ours(checkpoint):
-            super()._load_optimizer_and_scheduler(checkpoint)
+            with reading_their_state(self._bare_optimizer):
+                super()._load_optimizer_and_scheduler(checkpoint)
             return
         path = Path(checkpoint, _FOLDER)
         with folder.opened(path) as (manifest, _):
@@ -247,6 +263,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _saves_frozen(self) -> bool:
         """An adapter's checkpoints leave the base model out, as the plain Trainer's do."""
         return not getattr(self.model, "peft_config", None)
+
+
+def _adopt(args: Any, config: Config, optimizer: Optimizer) -> None:
+    settings = filled_from(args, config)
+    adopting.adopt(optimizer, settings, adopting.TRAINER)
+    adopting.summarize(optimizer, settings)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import peft
 import pytest
@@ -27,21 +29,23 @@ def plan(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("precision", "budget", "accumulation", "lora"),
+    ("precision", "budget", "accumulation", "lora", "keys"),
     [
-        ("fp32", "16MiB", 1, 0),
-        ("fp32", "64MiB", 1, 0),
-        ("bf16", "16MiB", 2, 0),
-        ("fp16", "16MiB", 1, 0),
-        ("fp32", "16MiB", 1, 8),
-        ("fp32", "256MiB", 1, 0),
+        ("fp32", "16MiB", 1, 0, {}),
+        ("fp32", "64MiB", 1, 0, {}),
+        ("bf16", "16MiB", 2, 0, {}),
+        ("fp16", "16MiB", 1, 0, {}),
+        ("fp32", "16MiB", 1, 8, {}),
+        ("fp32", "256MiB", 1, 0, {}),
+        ("bf16", "16MiB", 1, 0, {"state_bits": 8}),
+        ("fp32", "16MiB", 1, 0, {"state_bits": 16}),
     ],
 )
 def test_disk_and_traffic_are_within_a_tenth_of_a_real_run(
-    tmp_path, precision, budget, accumulation, lora
+    tmp_path, precision, budget, accumulation, lora, keys
 ):
     config = nvme_config(tmp_path, gradient_accumulation_steps=accumulation)
-    config |= {"swapstore": {"host_memory": budget}}
+    config |= {"swapstore": {"host_memory": budget} | keys}
     config |= {precision: {"enabled": True, "loss_scale": 64}} if precision != "fp32" else {}
     (tmp_path / "job.json").write_text(json.dumps(config))
     SHAPE.save_pretrained(tmp_path)
@@ -75,6 +79,45 @@ def test_fp32_gradients_are_counted(tmp_path):
     config = nvme_config(tmp_path, bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"})
     (tmp_path / "job.json").write_text(json.dumps(config))
     assert plan("1B", "--config", tmp_path / "job.json", "--json")["state_bytes"] == 16e9
+
+
+def bytes_a_parameter(*options):
+    planned = plan("1T", "--host-memory", "64MiB", "--sequence-length", 8, "--json", *options)
+    moved = planned["read_bytes_per_step"] + planned["written_bytes_per_step"]
+    return planned["state_bytes"] / 1e12, round(moved / 1e12, 2)
+
+
+def test_the_manuals_table_is_what_plan_counts():
+    page = (Path(__file__).parents[2] / "docs/sizing.md").read_text()
+    rows = re.findall(r"^\| (\d+)-bit state(, in backward)? \|(.*)\|$", page, re.M)
+    assert len(rows) == 6
+    for bits, early, cells in rows:
+        for precision, cell in zip(("fp32", "bf16", "fp16"), cells.split("|"), strict=True):
+            options = ["--precision", precision, "--state-bits", bits]
+            options += ["--update-in-backward"] * bool(early)
+            if cell.strip():
+                assert bytes_a_parameter(*options) == tuple(map(float, cell.split(",")))
+
+
+EARLY = {"state_bits": 8, "update_in_backward": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "expected"),
+    [
+        ({"swapstore": EARLY}, [], (5.125, 12.25)),
+        ({"swapstore": EARLY}, ["--no-update-in-backward", "--state-bits", 32], (14, 30)),
+        ({"swapstore": EARLY}, ["--accumulation", 3], (7.125, 12.25 + 2 * 8)),
+        ({"swapstore": EARLY | {"interleave": True}}, ["--accumulation", 3], (5.125, 12.25)),
+        ({"bf16": {"enabled": True, "bf16_optimizer_states": True}}, [], (10, 22)),
+        ({"optimizer": {"type": "Lion"}}, [], (10, 22)),
+        ({"optimizer": {"type": "SGD"}, "swapstore": {"state_bits": 8}}, [], (5, 12)),
+    ],
+)
+def test_the_optimizers_settings_come_from_the_config(tmp_path, config, options, expected):
+    (tmp_path / "job.json").write_text(json.dumps({"bf16": {"enabled": True}} | config))
+    planned = bytes_a_parameter("--config", tmp_path / "job.json", *options)
+    assert planned == pytest.approx(expected, abs=0.02)
 
 
 def test_a_parameter_count():

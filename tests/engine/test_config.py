@@ -119,6 +119,19 @@ def with_params(section, kind, **params):
         (with_params("optimizer", "Adam", bias_correction=False), "bias_correction"),
         (with_params("optimizer", "Adam", max_grad_norm=1), "gradient_clipping"),
         (with_params("optimizer", "SGD", momentun=0.9), "momentun.*did you mean 'momentum'"),
+        (with_params("optimizer", "lion", eps=1e-8), "Lion takes no optimizer.params.eps"),
+        (with_params("optimizer", "Lion", betas=[0.9, 1]), "optimizer.params.betas"),
+        ({"swapstore": {"state_bits": 4}}, "swapstore.state_bits.*32, 16 or 8"),
+        ({"swapstore": {"update_in_backward": "soon"}}, "swapstore.update_in_backward"),
+        (
+            {"bf16": {"bf16_optimizer_states": True}, "swapstore": {"state_bits": 8}},
+            "bf16_optimizer_states.*state_bits is 8",
+        ),
+        (
+            with_params("optimizer", "Adam", fp32_optimizer_states=False)
+            | {"swapstore": {"state_bits": 32}},
+            "fp32_optimizer_states.*state_bits is 32",
+        ),
         (with_params("scheduler", "Cosine"), "scheduler.type.*Cosine"),
         (with_params("scheduler", "WarmupDecayLR"), "needs scheduler.params.total_num_steps"),
         (with_params("scheduler", "WarmupLR", warmup_type="cubic"), "warmup_type.*cubic"),

@@ -36,8 +36,9 @@ NOT_NEEDED = {
     "zero_optimization.offload_optimizer.": f"""{_BUFFERS} cpuadam_cores_perc pipeline ratio
         super_offload""",
     "optimizer.": "legacy_fusion",
-    "bf16.": """auto_cast check_grad_overflow check_overflow hysteresis immediate_grad_update
-        initial_scale_power loss_scale loss_scale_window min_loss_scale""",
+    "bf16.": """auto_cast bf16_master_weights_and_grads check_grad_overflow check_overflow
+        hysteresis immediate_grad_update initial_scale_power loss_scale loss_scale_window
+        min_loss_scale""",
     "activation_checkpointing.": """contiguous_memory_optimization number_checkpoints
         partition_activations profile synchronize_checkpoint_boundary""",
     "checkpoint.": "checkpoint_serialization load_universal parallel_write tag_validation writer",
@@ -72,8 +73,7 @@ def _above_one(*keys: str) -> Callable[[Any], bool]:
 
 _SWITCHES = """amp autotuning compression_training curriculum_learning data_efficiency eigenvalue
     elasticity hybrid_engine progressive_layer_drop quantize_training torch_autocast
-    fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads
-    bf16.bf16_optimizer_states zero_optimization.zero_quantized_gradients
+    fp16.fp16_master_weights_and_grads zero_optimization.zero_quantized_gradients
     zero_optimization.zero_quantized_nontrainable_weights
     zero_optimization.zero_quantized_weights"""
 

@@ -93,6 +93,7 @@ class Scheduler(Section):
 
 class Bf16(Section):
     enabled: bool = False
+    bf16_optimizer_states: bool | None = None
 
 
 class Fp16(Section):
@@ -132,6 +133,14 @@ class Swapstore(Section):
     server: Annotated[str, BeforeValidator(_as_path)] | None = None
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     interleave: bool = False
+    # Left out, these two are the optimizer's own choice.
+    state_bits: Literal[32, 16, 8] | None = None
+    update_in_backward: bool | None = None
+
+
+class StateChoice(NamedTuple):
+    bits: int
+    key: str  # the one that chose
 
 
 class Batches(NamedTuple):
@@ -186,6 +195,15 @@ class Config(Section):
                 f"data_types.param_dtype is {types.param_dtype}, but fp16.enabled and "
                 f"bf16.enabled choose {self.precision}"
             )
+        bits = self.swapstore.state_bits
+        if self.bf16.bf16_optimizer_states and bits not in (None, 16):
+            raise ValueError(
+                f"bf16.bf16_optimizer_states means 16 bits, but swapstore.state_bits is {bits}"
+            )
+        if bits == 32 and self._declines_fp32_state:
+            raise ValueError(
+                "optimizer.params.fp32_optimizer_states is false, but swapstore.state_bits is 32"
+            )
         if self.scheduler:
             auto = self.auto_in("scheduler.params")
             schedules.check(self.scheduler.type, self.scheduler.params, auto)
@@ -198,6 +216,21 @@ class Config(Section):
     @property
     def precision_is_auto(self) -> bool:
         return self.precision == "fp32" and bool({"fp16.enabled", "bf16.enabled"} & {*self.auto})
+
+    @property
+    def _declines_fp32_state(self) -> bool:
+        return bool(self.optimizer and not self.optimizer.params.get("fp32_optimizer_states", True))
+
+    def state_choice(self, precision: str, with_optimizer: bool = False) -> StateChoice | None:
+        """The width asked for. DeepSpeed's keys for it only act on 16-bit weights, and the
+        `optimizer` section's only `with_optimizer`."""
+        if self.swapstore.state_bits:
+            return StateChoice(self.swapstore.state_bits, "swapstore.state_bits")
+        if self.bf16.bf16_optimizer_states and precision == "bf16":
+            return StateChoice(16, "bf16.bf16_optimizer_states")
+        if with_optimizer and self._declines_fp32_state and precision != "fp32":
+            return StateChoice(16, "optimizer.params.fp32_optimizer_states")
+        return None
 
     @property
     def nvme_paths(self) -> list[str]:
