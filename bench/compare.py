@@ -15,31 +15,43 @@ from pathlib import Path
 
 import report
 
-LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2}  # the peers round bf16 masters differently
+LOSS_TOLERANCE = 1e-4
+LOOSE_TOLERANCE = 5e-2  # the peers round bf16 masters differently, and compact state approximates
 SUB_GROUPS = ("3e6", "1e7")
 _LORA = "--accumulate 8 --checkpointing --lora"
+_BF16 = "--dtype bf16 --tokens 8"
+_BF16_PEERS = "deepspeed --reflow|deepspeed --state-bits 16"
+_COMPACT = "--state-bits 8"
+_EARLY = "--state-bits 8 --update-in-backward"
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     budget: str
-    peer: str | None = None
+    peer: str | None = None  # or several, between bars, of which the fastest counts
     target: float | None = None
-    options: str = ""
+    options: str = ""  # for both sides
+    own_options: str = ""
     system: str = "swapstore"
-    interleaves: bool = False
 
     @property
     def ours(self) -> str:
-        options = self.options + " --interleave" * self.interleaves
-        return f"{self.system} {options} --host-memory {self.budget}"
+        return f"{self.system} {self.options} {self.own_options} --host-memory {self.budget}"
 
     @property
-    def theirs(self) -> str | None:
-        return self.peer and f"{self.peer} {self.options}" + (
-            f" --host-memory {self.budget}" if self.peer == "swapstore" else ""
-        )
+    def theirs(self) -> dict[str, str]:
+        budget = f" --host-memory {self.budget}" if self.peer == "swapstore" else ""
+        peers = self.peer.split("|") if self.peer else []
+        return {peer: f"{peer} {self.options}{budget}" for peer in peers}
+
+    @property
+    def commands(self) -> list[str]:
+        return [self.ours, *self.theirs.values()]
+
+    @property
+    def approximates(self) -> bool:
+        return "--state-bits" in self.own_options
 
 
 SUITES = {
@@ -51,11 +63,27 @@ SUITES = {
         Case("fp32, 1024 tokens", "512MiB", "torch", 0.9, "--tokens 1024"),
         Case("fp32, 32 tokens", "6GiB", "torch", 0.9),
     ],
+    "compact": [
+        Case("fp32", "512MiB", "deepspeed", 2.0),
+        Case("fp32, 8-bit state", "512MiB", "deepspeed", 3.0, "", _COMPACT),
+        Case("fp32, 8-bit state", "512MiB", "torch", None, "", _COMPACT),
+        Case("fp32, early", "512MiB", "deepspeed", 3.5, "--no-clip", _EARLY),
+        Case("fp32, early", "512MiB", "torch", None, "--no-clip", _EARLY),
+    ],
     "bf16": [
-        Case("bf16, 8 tokens", "512MiB", "deepspeed --reflow", 1.8, "--dtype bf16 --tokens 8"),
+        Case("bf16", "512MiB", "deepspeed --reflow", 1.8, _BF16),
+        Case("bf16, 8-bit state", "512MiB", _BF16_PEERS, 2.0, _BF16, _COMPACT),
+        Case("bf16, 8-bit state", "512MiB", "torch", None, _BF16, _COMPACT),
+        Case("bf16, early", "512MiB", options=f"{_BF16} --no-clip", own_options=_EARLY),
+        Case(
+            "bf16, early, 8 interleaved micro-batches",
+            "512MiB",
+            options=f"{_BF16} --no-clip --accumulate 8",
+            own_options=f"{_EARLY} --interleave",
+        ),
     ],
     "accumulation": [
-        Case(name, "512MiB", peer, target, options, interleaves="plain loop" not in name)
+        Case(name, "512MiB", peer, target, options, "" if "plain loop" in name else "--interleave")
         for name, peer, target, options in [
             ("8 micro-batches", "torch", 0.7, "--accumulate 8"),
             ("8 micro-batches", "deepspeed", 2.0, "--accumulate 8"),
@@ -112,12 +140,15 @@ def summarize(runs: list[dict]) -> dict:
 
 def compare(case: Case, runs: dict[str, list[dict]]) -> report.Row:
     ours = summarize(runs[case.ours])
-    peer = summarize(runs[case.theirs]) if case.theirs else None
-    if peer:
+    peers = {name: summarize(runs[command]) for name, command in case.theirs.items()}
+    is_loose = case.approximates or "bf16" in case.options
+    for name, peer in peers.items():
         gap = max(abs(a - b) for a, b in zip(ours["losses"], peer["losses"], strict=True))
-        if not gap <= LOSS_TOLERANCE["bf16" if "bf16" in case.options else "fp32"]:
-            sys.exit(f"{case.name}: the losses differ from {case.peer}'s by {gap}.")
-    return report.Row(case.name, case.budget, ours, case.peer, peer, case.target)
+        if not gap <= (LOOSE_TOLERANCE if is_loose else LOSS_TOLERANCE):
+            sys.exit(f"{case.name}: the losses differ from {name}'s by {gap}.")
+    fastest = min(peers, key=lambda name: peers[name]["step_s"], default=None)
+    label = case.name + " (approximates)" * case.approximates
+    return report.Row(label, case.budget, ours, fastest, peers.get(fastest), case.target)
 
 
 def main() -> None:
@@ -136,8 +167,8 @@ def main() -> None:
 
     for suite in options.suite or SUITES:
         cases = SUITES[suite]
-        runs = {command: [] for case in cases for command in (case.ours, case.theirs) if command}
-        long = {command for case in cases if case.options for command in (case.ours, case.theirs)}
+        runs = {command: [] for case in cases for command in case.commands}
+        long = {command for case in cases if case.options for command in case.commands}
         for round_number in range(1, options.rounds + 1):
             for command, results in runs.items():
                 if command not in long or round_number <= (options.long_rounds or options.rounds):

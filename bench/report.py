@@ -10,6 +10,7 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 PEER_NAMES = {
     "deepspeed": "DeepSpeed",
     "deepspeed --reflow": "DeepSpeed with Reflow",
+    "deepspeed --state-bits 16": "DeepSpeed with bf16 state",
     "torch": "PyTorch in RAM",
     "swapstore": "Embedded",
 }
@@ -75,6 +76,8 @@ def _cells(suite: str, row: Row) -> dict[str, str]:
     }
     if suite == "accumulation":
         cells["Of those, read"] = f"{ours['read_per_parameter']:.1f}"
+    if suite in ("compact", "bf16"):
+        cells["Swap space per parameter"] = f"{ours['swap_per_parameter']:.1f}"
     if suite == "size":
         cells["Time per parameter"] = f"{1e9 * ours['step_s'] / ours['parameters']:.1f} ns"
     if peer := row.peer:

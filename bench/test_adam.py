@@ -6,14 +6,15 @@ import pytest
 import torch
 
 import swapstore
+from swapstore import kernels
 
 TENSORS, ELEMENTS = 8, 16 << 20
 
 
-def parameters():
-    made = torch.nn.ParameterList(torch.randn(ELEMENTS) for _ in range(TENSORS))
+def parameters(dtype=torch.float32):
+    made = torch.nn.ParameterList(torch.randn(ELEMENTS).to(dtype) for _ in range(TENSORS))
     for parameter in made:
-        parameter.grad = torch.randn(ELEMENTS)
+        parameter.grad = torch.randn(ELEMENTS).to(dtype)
     return made
 
 
@@ -46,3 +47,18 @@ def test_kernel(versus, name, make, target):
     with swapstore.Store(None, "3GiB") as store:
         ours = swapstore.AdamW(swapstore.offload(parameters(), store))
         versus("Adam, fp32", "billion/s", rate(ours, store.flush), name, peer, target, rounds=15)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("level", kernels.LEVELS[1:])
+def test_compact_state(versus, monkeypatch, level, bits, dtype):
+    monkeypatch.setattr(kernels, "level", kernels.LEVELS.index(level))
+    with swapstore.Store(None, "5GiB") as store:
+
+        def rate_at(state_bits):
+            tensors = swapstore.offload(parameters(getattr(torch, dtype)), store)
+            return rate(swapstore.AdamW(tensors, state_bits=state_bits), store.flush)
+
+        name = f"Adam, {dtype}, {bits}-bit state (approximates), {level}"
+        versus(name, "billion/s", rate_at(bits), "32-bit state", rate_at(32), 0.8, rounds=9)

@@ -42,6 +42,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--sub-group", type=float, default=1e7, help="DeepSpeed's sub_group_size")
     parser.add_argument("--reflow", action="store_true", help="DeepSpeed's fastest 16-bit mode")
     parser.add_argument("--interleave", action="store_true", help="swapstore's micro-batches")
+    parser.add_argument("--no-clip", action="store_true", help="of the gradients' norm")
+    parser.add_argument("--state-bits", type=int, help="of Adam's moments; DeepSpeed has 16")
+    parser.add_argument("--update-in-backward", action="store_true", help="swapstore's")
     parser.add_argument("--checkpointing", action="store_true", help="of each layer's activations")
     parser.add_argument("--lora", action="store_true", help="train adapters on a frozen model")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the drive to measure")
@@ -50,6 +53,17 @@ def parse_options() -> argparse.Namespace:
 
 def kernel_counter(file: str, name: str, pid: int | str = "self") -> int:
     return int(re.search(rf"^{name}:\s*(\d+)", Path(f"/proc/{pid}", file).read_text(), re.M)[1])
+
+
+def swap_space(folder: str, pid: int) -> int:
+    """What the file system has given to a process's open files there, named or not."""
+    sizes = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # the listing's own descriptor
+            if link.readlink().is_relative_to(Path(folder).resolve()):
+                status = link.stat()
+                sizes[status.st_ino] = 512 * status.st_blocks
+    return sum(sizes.values())
 
 
 def make_model(options: argparse.Namespace, gathered=contextlib.nullcontext) -> torch.nn.Module:
@@ -90,7 +104,7 @@ def offload_config(options: argparse.Namespace, folder: str) -> dict:
     }
     return {
         "optimizer": {"type": "AdamW", "params": ADAMW},
-        "gradient_clipping": MAX_NORM,
+        "gradient_clipping": 0 if options.no_clip else MAX_NORM,
         "gradient_accumulation_steps": options.accumulate,
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": options.dtype == "bf16"},
@@ -123,7 +137,9 @@ def on_swapstore(options: argparse.Namespace, folder: str):
         store = swapstore.Store(folder, options.host_memory)
     with swapstore.building(store, options.device, options.device_memory):
         model = make_model(options)
-    return model, swapstore.initialize(model=model, config=offload_config(options, folder))[0]
+    own = {"state_bits": options.state_bits or 32, "update_in_backward": options.update_in_backward}
+    config = offload_config(options, folder) | {"swapstore": own}
+    return model, swapstore.initialize(model=model, config=config)[0]
 
 
 def on_deepspeed(options: argparse.Namespace, folder: str):
@@ -150,6 +166,8 @@ def on_deepspeed(options: argparse.Namespace, folder: str):
     if options.reflow:
         zero["reflow"] = {}
         config["timers"] = {"throughput": {"enabled": False}}  # which needs a GPU under Reflow
+    if options.state_bits:
+        config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
     with deepspeed.zero.Init(config_dict_or_path=config):
         model = make_model(options, lambda p: deepspeed.zero.GatheredParameters(p, modifier_rank=0))
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
@@ -167,7 +185,8 @@ def trainer(options: argparse.Namespace, folder: str):
                 loss = model(input_ids=ids, labels=ids).loss
                 (loss / len(batches)).backward()
                 yield loss.item()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+            if not options.no_clip:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
             optimizer.step()
             optimizer.zero_grad()
 
@@ -207,6 +226,7 @@ def main() -> None:
                 torch.cuda.synchronize()
             clock.append(time.perf_counter())
             traffic.append([kernel_counter("io", f"{n}_bytes", pid) for n in ("read", "write")])
+        swap_bytes = swap_space(folder, pid)
     times = [end - start for start, end in itertools.pairwise(clock[UNTIMED_STEPS - 1 :])]
     ends = zip(traffic[UNTIMED_STEPS - 1], traffic[-1], strict=True)
     read, written = ((end - start) / len(times) / model.parameter_count for start, end in ends)
@@ -216,6 +236,7 @@ def main() -> None:
         "step_s": statistics.mean(times),
         "bytes_per_parameter": read + written,
         "read_per_parameter": read,
+        "swap_per_parameter": swap_bytes / model.parameter_count,
         "peak_mib": (kernel_counter("status", "VmHWM") - after_imports) // 1024,
         "losses": losses,
         "device": torch.cuda.get_device_name() if options.device == "cuda" else "the CPU",

@@ -14,6 +14,7 @@ from swapstore.optim.base import RuleOptimizer, all_parameters, skip_step
 from swapstore.optim.clipping import clip_factor, global_norm
 from swapstore.optim.in_backward import check_no_clipping
 from swapstore.optim.masters import step_on_masters
+from swapstore.optim.passes import watch_weights
 from swapstore.store import signals
 from swapstore.training.accumulation import Accumulator, scale_gradients
 
@@ -36,6 +37,8 @@ class Updater:
         self._check_settings(max_norm)
         if isinstance(optimizer, RuleOptimizer):
             optimizer._in_backward.ask_owner = WeakMethod(gradients.is_last_pass)
+            if optimizer.update_in_backward:  # it may be older than the model's paging
+                watch_weights(optimizer)
 
     def clip(self, parameters: Iterable[Tensor], max_norm: float) -> float:
         """Returns the norm that the gradients had."""

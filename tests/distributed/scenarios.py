@@ -573,6 +573,29 @@ def interleave_runs_in_sequence(folder):
     assert_matches(engine.module, trained_plainly(range(4)), **CLOSE)
 
 
+@scenario
+def the_update_in_backward_gives_the_deferred_numbers(folder):
+    def run(early, checkpointing, accumulation):
+        config = {"gradient_clipping": 0, "gradient_accumulation_steps": accumulation}
+        own = {"swapstore": {"update_in_backward": early, "host_memory": "384KiB"}}
+        engine = start(folder, Net(0, checkpointing), **config, **own)
+        counts, state = [], engine.optimizer.state
+        for step in range(3 * accumulation):
+            engine.backward(engine(ids_of(step)))
+            counts.append(int(state.get(engine.module.blocks[2].up.weight, {}).get("step", 0)))
+            engine.step()
+        assert counts[-1] == (3 if early else 2)
+        assert_went_to_disk(engine.store)
+        return engine
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("swapstore.optim.passes._BATCH_BYTES", 1)
+        for options in (False, 1), (True, 2):
+            ours, theirs = run(True, *options), run(False, *options)
+            assert_matches(ours.module, theirs.module)
+            assert ours.get_global_grad_norm() == theirs.get_global_grad_norm()
+
+
 def main(root, *names):
     dist.init_process_group("gloo")  # as DeepSpeed's scripts may
     for run in SCENARIOS:

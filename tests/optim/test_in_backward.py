@@ -211,15 +211,15 @@ def test_interleaving_updates_in_the_last_micro_batch(open_store, anywhere, call
 def test_an_earlier_micro_batch_never_sees_new_weights(open_store):
     model, optimizer = start(open_store(), update_in_backward=True)
 
-    def learn(index):
-        model(batch(index)).backward()
-        if index == 1 and optimizer.state:
+    def learn(looks_again):
+        model(batch(0)).backward()
+        if looks_again:
             model.layers[-1](batch(0))
 
-    swapstore.interleave(model, learn, range(3))
+    swapstore.interleave(model, learn, [False] * 3)
     optimizer.step()
     with pytest.raises(swapstore.SwapError, **NAMED):
-        swapstore.interleave(model, learn, range(3))
+        swapstore.interleave(model, learn, [False, True, False])
 
 
 def engine_for(folder, early, **settings):
@@ -318,8 +318,7 @@ def test_a_second_backward_is_refused_and_loses_nothing(open_store, call):
 def test_another_models_backward_cannot_use_updated_weights(open_store):
     model, _optimizer = start(open_store(), update_in_backward=True)
     inputs = batch(0).requires_grad_()
-    with swapstore.offload_activations(open_store()):  # so that torch's own check is out of the way
-        losses = model(batch(1)), model(inputs)
+    losses = model(batch(1)), (inputs @ model.first.weight.data).sum()  # past torch's own check
     losses[0].backward()
     with pytest.raises(swapstore.SwapError, **NAMED):
         torch.autograd.grad(losses[1], inputs)
