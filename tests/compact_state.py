@@ -4,7 +4,9 @@ import torch
 
 
 def plain(tensor):
-    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    if hasattr(tensor, "full_tensor"):  # gloo gathers no int16
+        wide = tensor.int() if tensor.dtype == torch.int16 else tensor
+        tensor = wide.full_tensor().to(tensor.dtype)
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from swapstore import internals
-from swapstore.checkpoint.optimizers import by_index, kind_of
+from swapstore.checkpoint.optimizers import by_index, kind_of, reads_our_state
 from swapstore.kernels.arrays import Array
 from swapstore.optim.base import RuleOptimizer, all_parameters, state_arrays
-from swapstore.optim.compact import coded_moments
+from swapstore.optim.compact import check_codes, coded_moments
 from swapstore.optim.fitting import arrays_in
 from swapstore.optim.state import FINGERPRINT, MASTER_NAMES, dtype_name, shape_of
 
@@ -40,6 +40,10 @@ _REAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 def check(state_dict: Any, optimizer: Optimizer) -> None:
     """Checks what is known of the optimizer. One that loads in its own way has to judge itself."""
+    for index, parameter in by_index(state_dict, optimizer).items():
+        state = state_dict.get("state", {}).get(index) if reads_our_state(optimizer) else None
+        if isinstance(state, dict):  # we decode it, whoever loads it
+            check_codes(parameter, state)
     cls = type(optimizer)
     usual = cls.load_state_dict in (Optimizer.load_state_dict, RuleOptimizer.load_state_dict)
     if not usual or internals.has_load_pre_hooks(optimizer):
@@ -111,11 +115,6 @@ def _check_state(
     state: dict[Any, Any], parameter: Tensor, kind: str, arrays: dict[str, Array]
 ) -> None:
     """Checks one parameter's state, against its rule's `arrays` if the optimizer is ours."""
-    coded = coded_moments(state)
-    for array in (array for moment in coded for array in moment.coded):
-        value: Any = state.get(array.name)
-        if not (_fits(array.name, value, parameter, array) and dtype_name(value) == array.dtype):
-            raise ValueError(f"the optimizer's {array.name} does not fit its parameter")
     for name, value in state.items():
         if not _fits(name, value, parameter, arrays.get(name)):
             raise ValueError(f"the optimizer's {name} does not fit its parameter")
@@ -126,7 +125,7 @@ def _check_state(
         needed = tuple(a.name for a in arrays.values() if not a.optional) or _STATE.get(kind, ())
         if kind == "Adafactor":
             needed = ("row_var", "col_var") if parameter.dim() > 1 else ("variance",)
-        present = {*state, *(moment.name for moment in coded)}
+        present = {*state, *(moment.name for moment in coded_moments(state))}
         if step and (missing := [name for name in needed if name not in present]):
             raise ValueError(f"the optimizer's state lacks {missing[0]}")
 

@@ -10,6 +10,7 @@ from swapstore.checkpoint import names
 from swapstore.checkpoint.manifest import OptimizerRecord
 from swapstore.errors import ConfigError
 from swapstore.kernels.arrays import MOMENTS
+from swapstore.kernels.rules import RULES
 from swapstore.optim.base import RuleOptimizer, all_parameters
 from swapstore.optim.compact import recode
 from swapstore.optim.fitting import Donated
@@ -29,6 +30,11 @@ def kind_of(optimizer: Optimizer) -> str:
         if cls is not Optimizer and cls.__module__.startswith("torch.optim."):
             return cls.__name__
     return type(optimizer).__name__
+
+
+def reads_our_state(optimizer: Optimizer) -> bool:
+    """Whether ours may have saved its state. To any other, names like ours mean something else."""
+    return isinstance(optimizer, RuleOptimizer) or kind_of(optimizer) in {*RULES, "AdamW"}
 
 
 def names_by_group(model: nn.Module, optimizer: Optimizer) -> list[list[str | None]]:
@@ -82,7 +88,7 @@ def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerR
         optimizer.skipped_steps = record.skipped_steps
         return
     for index, parameter in by_index(state_dict, optimizer).items():
-        if type(states.get(index)) is dict:
+        if type(states.get(index)) is dict and reads_our_state(optimizer):
             _widen_compact(parameter, states[index], optimizer)
     # torch's own cannot use our fp32 moments with 16-bit weights, so there its cast has to stay.
     ours = any(MASTER_NAMES & set(s) for s in states.values() if type(s) is dict)
@@ -96,7 +102,9 @@ def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerR
 
 def _widen_compact(parameter: Tensor, state: dict[str, Any], optimizer: Optimizer) -> None:
     recode(parameter, state, [moment.plain("float32") for moment in MOMENTS])
-    if type(optimizer).__module__.startswith("torch.optim.") and parameter.dtype == torch.float32:
+    # A subclass that keeps torch's step needs what torch does. One with its own may want bf16.
+    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    if is_torchs and parameter.dtype == torch.float32:
         for name in state.keys() & {moment.name for moment in MOMENTS}:
             if getattr(state[name], "dtype", None) == torch.bfloat16:
                 state[name] = widened(state[name], name)

@@ -12,7 +12,7 @@ from torch import Tensor
 from swapstore.checkpoint.manifest import Stored
 from swapstore.checkpoint.spans import require_plain_values
 from swapstore.errors import BudgetError
-from swapstore.kernels.arrays import BLOCK
+from swapstore.kernels.arrays import BLOCK, MOMENTS
 from swapstore.optim.state import has_blocks_in_rows, new_state, shape_of
 from swapstore.paging import identity_of, is_paged, memory_of, overwriting, paged_zeros
 from swapstore.paging.layouts import is_dense
@@ -75,11 +75,12 @@ class Targets:
         alike = [block for block in blocks if stored.shape == list(shape_of(parameter, block))]
         if not is_paged(local_of(parameter)) and (parameter.is_cpu or not alike):
             self._take_memory(key)
+        is_scales = any(role == moment.coded[1].name for moment in MOMENTS)  # of all ranks' rows
         if alike:
             tensor = new_state(parameter, role, stored.torch_dtype, alike[0])
-        elif is_paged(parameter):
+        elif is_paged(local := local_of(parameter)) and (local is parameter or is_scales):
             layout = torch.empty(stored.shape, dtype=stored.torch_dtype, device="meta")
-            tensor = paged_zeros(parameter, layout, "state of", role)
+            tensor = paged_zeros(local, layout, "state of", role)
         else:
             tensor = torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu")
         self.fresh[key] = [tensor]

@@ -18,7 +18,14 @@ from swapstore.kernels.arrays import (
     Array,
     Moment,
 )
-from swapstore.optim.state import State, dtype_name, has_blocks_in_rows, new_array, new_state
+from swapstore.optim.state import (
+    State,
+    dtype_name,
+    has_blocks_in_rows,
+    new_array,
+    new_state,
+    shape_of,
+)
 from swapstore.paging.layouts import CPU, Tile, flat_ranges, tiles_of
 from swapstore.paging.shards import is_sharded, local_of, rows_of
 
@@ -82,6 +89,22 @@ def converted_master(parameter: Tensor, state: State, array: Array) -> Tensor:
 
 def coded_moments(state: Mapping[str, Any]) -> list[Moment]:
     return [moment for moment in MOMENTS if any(array.name in state for array in moment.coded)]
+
+
+def check_codes(parameter: Tensor, state: Mapping[str, Any]) -> None:
+    """Raises ValueError unless each coded moment is whole. The kernels read it on trust."""
+    for moment in coded_moments(state):
+        if moment.name in state:
+            raise ValueError(f"The optimizer's state has {moment.name} both as codes and as values")
+        for array in moment.coded:
+            if not isinstance(value := state.get(array.name), Tensor):
+                raise ValueError(f"The optimizer's state lacks {array.name}")
+            shape = shape_of(parameter, array.block)
+            if (dtype_name(value), value.shape) != (array.dtype, shape) or value.is_sparse:
+                raise ValueError(
+                    f"The optimizer's {array.name} is {value.dtype} {tuple(value.shape)}, where "
+                    f"its parameter needs a dense torch.{array.dtype} {shape}"
+                )
 
 
 def recode(parameter: Tensor, state: State, wanted: Collection[Array]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from swapstore.kernels.arrays import MOMENTS, Array
-from swapstore.optim.compact import coded_moments, converted_master, master_in, recode
+from swapstore.optim.compact import check_codes, coded_moments, converted_master, master_in, recode
 from swapstore.optim.state import (
     FINGERPRINT,
     FULL_MASTER,
@@ -31,20 +31,20 @@ def complete_state(parameter: Tensor, state: State, arrays: Sequence[Array]) -> 
     if any(array.name not in state for array in arrays):
         for array in arrays_in(parameter, state, arrays):
             _check_shape(parameter, state.get(array.name), array)
+        check_codes(parameter, state)
         recode(parameter, state, arrays)
-    tensors = []
+    tensors, place = [], _place_of(parameter)
     for array in arrays:
         name, dtype, value = array.name, getattr(torch, array.dtype), state.get(array.name)
         _check_shape(parameter, value, array)
-        place = is_paged(local_of(parameter)), parameter.device, dtype
         if name in MASTER_NAMES and (value is None or value.dtype != dtype):
             master = converted_master(parameter, state, array)
             for other in MASTER_NAMES:
                 state.pop(other, None)
             state[name] = master
-        elif value is None or place != (is_paged(local_of(value)), value.device, value.dtype):
+        elif value is None or value.dtype != dtype or _place_of(value) != place:
             fresh = new_array(parameter, array)
-            state[name] = fresh if value is None else fresh.copy_(value)
+            state[name] = fresh if value is None else fresh.copy_(own_part(value, fresh))
         tensors.append(local_of(state[name]))
     return tensors
 
@@ -58,7 +58,8 @@ def arrays_in(parameter: Tensor, state: Mapping[str, Any], wanted: Sequence[Arra
             arrays |= {array.name: array for array in moment.coded}
         elif moment.name in state and moment.coded[0].name in arrays:
             arrays = {name: array for name, array in arrays.items() if array not in moment.coded}
-            arrays[moment.name] = moment.plain("float32")
+            is_narrow = getattr(state[moment.name], "dtype", None) == torch.bfloat16
+            arrays[moment.name] = moment.plain("bfloat16" if is_narrow else "float32")
     master = master_in(state, dtype_name(parameter))
     return [*arrays.values(), master] if master else [*arrays.values()]
 
@@ -68,6 +69,7 @@ def adopt_state(
 ) -> tuple[dict[str, Tensor], State]:
     """Splits a loaded state into our own copies of its tensors, and the rest. A master keeps its
     form until the next update, since its weight may not be loaded yet."""
+    check_codes(parameter, state)
     rest = {name: value for name, value in state.items() if name not in MASTER_NAMES}
     tensors = {FINGERPRINT: rest.pop(FINGERPRINT)} if FINGERPRINT in rest else {}
     rest.pop(FULL_MASTER, None)
@@ -81,23 +83,24 @@ def adopt_state(
                     f"{tuple(value.shape)}, and the parameter {tuple(parameter.shape)}."
                 )
             tensors[array.name] = _adopted(parameter, value, array, isinstance(state, Donated))
-        for moment in coded_moments(tensors):
-            if missing := [array.name for array in moment.coded if array.name not in tensors]:
-                raise ValueError(f"The loaded state of parameter {index} lacks {missing[0]}.")
         recode(parameter, tensors, wanted)
     return tensors, rest
 
 
 def _adopted(parameter: Tensor, value: Tensor, array: Array, is_donated: bool) -> Tensor:
-    is_exact = dtype_name(value) == array.dtype
-    if not is_exact and any(array in moment.coded for moment in MOMENTS):
-        raise ValueError(f"The loaded {array.name} is {value.dtype}, and not {array.dtype}.")
-    if is_donated and is_exact and value.device == parameter.device:
+    if value.is_sparse:  # as torch's SGD makes from sparse gradients
+        value, is_donated = value.to_dense(), False
+    if is_donated and dtype_name(value) == array.dtype and value.device == parameter.device:
         return value
     if array.block > 1 and is_sharded(parameter) and not has_blocks_in_rows(parameter, array.block):
         return value  # it is about to be decoded
     own = new_array(parameter, array)
     return own.copy_(own_part(value, own))
+
+
+def _place_of(tensor: Tensor) -> tuple[object, ...]:
+    local = local_of(tensor)
+    return local is tensor, is_paged(local), tensor.device
 
 
 def _check_shape(parameter: Tensor, value: Tensor | None, array: Array) -> None:

@@ -12,21 +12,22 @@ from swapstore.paging.layouts import flat_ranges, is_dense, same_order, tiles_of
 
 def can_defer(operands: Sequence[Tensor], rule: UpdateRule) -> bool:
     pairs = zip(operands, rule.arrays, strict=True)
-    return all(a.block > 1 or same_order(t, operands[0]) for t, a in pairs) and can_queue(operands)
+    in_order = (t.is_contiguous() if a.block > 1 else same_order(t, operands[0]) for t, a in pairs)
+    return all(in_order) and can_queue(operands)
 
 
 def update_now(operands: Sequence[Tensor], rule: UpdateRule) -> None:
     """Runs the kernel on this thread, on copies of whatever it cannot address."""
-    lead = next(filter(is_paged, operands), None)
-    if lead is None:
+    pairs = list(zip(operands, rule.arrays, strict=True))
+    if not any(map(is_paged, operands)):
         _run_kernel(operands, rule, 0)
     elif all(array.block == 1 for array in rule.arrays):
         first = 0
-        for tile in tiles_of(operands[0] if is_dense(operands[0]) else lead):
+        for tile in tiles_of(operands[0]):
             _run_kernel(parts := [tensor[tile] for tensor in operands], rule, first)
             first += parts[0].numel()
-    elif operands[0].is_contiguous():  # a tile of rows could split a block
-        flat = [(t.reshape(-1), array) for t, array in zip(operands, rule.arrays, strict=True)]
+    elif all(t.is_contiguous() for t, array in pairs if array.written):
+        flat = [(t.reshape(-1), array) for t, array in pairs]  # a tile of rows could split a block
         for first, end in flat_ranges(operands[0].numel()):
             _run_kernel([t[a.length(first) : a.length(end)] for t, a in flat], rule, first)
     else:
@@ -34,8 +35,9 @@ def update_now(operands: Sequence[Tensor], rule: UpdateRule) -> None:
 
 
 def _run_kernel(operands: Sequence[Tensor], rule: UpdateRule, first: int) -> None:
-    weight = operands[0]
-    layout = weight if is_dense(weight) else torch.empty(weight.shape, device="meta")
+    layout = weight = operands[0]
+    if not is_dense(weight):  # without its gaps, but in the order of its tiles
+        layout = torch.empty_like(torch.empty_strided(weight.shape, weight.stride(), device="meta"))
 
     def addressable(tensor: Tensor, block: int) -> Tensor:
         order = layout if block == 1 else torch.empty(tensor.shape, device="meta")
