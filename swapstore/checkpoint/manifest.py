@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -13,18 +14,20 @@ import xxhash
 from msgspec import Meta, Raw
 
 from swapstore.errors import BudgetError, ConfigError, CorruptionError, SwapError
+from swapstore.kernels.arrays import MOMENTS, SHORT_REMAINDER
 from swapstore.sizes import KIB, MIB, format_size
 from swapstore.store.machine import available_memory
 
 NAME = "manifest.json"
 FORMAT = "swapstore-checkpoint"
-VERSION = 1
+VERSION = 2  # the newest; see `version_for`
 MAX_BYTES = 100_000_000
 DATA_FILE = r"(model|optimizer|gradients|extra)(-[0-9]{1,6})?\.safetensors(\.zplanes)?"
 ALIGNMENT = 64 * KIB  # of chunks, which is enough for direct I/O on any drive
 
 _OPENING = f'{{"format":"{FORMAT}"'.encode()
 _WIDTHS = (1, 2, 4, 8, 16)
+_EIGHT_BIT = {(a.name, a.dtype) for a in (SHORT_REMAINDER, *(m.coded[0] for m in MOMENTS))}
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Pair = tuple[Count, Count]
@@ -145,6 +148,12 @@ class Summary(msgspec.Struct):
 class _Opening(msgspec.Struct):
     format: str = ""
     version: int = VERSION
+
+
+def version_for(tensors: dict[str, Stored]) -> int:
+    """The oldest that holds them. A reader of version 1 would skip 8-bit state without a word."""
+    forms = {(re.split("[./]", key)[-1].rstrip("'"), s.dtype) for key, s in tensors.items()}
+    return 2 if forms & _EIGHT_BIT else 1
 
 
 def frame_limit(chunk_bytes: int) -> int:

@@ -22,6 +22,7 @@ from swapstore.checkpoint.manifest import (
     Stored,
     Tree,
     serialize,
+    version_for,
 )
 from swapstore.checkpoint.values import Path, encode
 from swapstore.checkpoint.workers import needing_memory, working
@@ -160,6 +161,7 @@ def _manifest_of(draft: commit.Draft, shares: list[_Share], fields: dict[str, An
         stored.parts.sort(key=lambda part: part.rows)
     randoms = [random for _, _, random in shares]
     return Manifest(
+        version=version_for(tensors),
         id=draft.id,
         chunk_bytes=writer.CHUNK_BYTES,
         files=files,

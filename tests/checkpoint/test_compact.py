@@ -1,6 +1,7 @@
 """Checkpoints of compact state, and of SGD and Lion."""
 
 import functools
+import json
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,10 @@ from runs import assert_same_state
 from safetensors.torch import load_file
 
 import swapstore
+from swapstore.checkpoint import manifest
 from swapstore.paging import is_paged, layouts
 
-FIXTURE = Path(__file__).parent / "compact"
+FIXTURE = Path(__file__).parent / "version2"
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -71,6 +73,35 @@ def test_the_files_hold_the_compact_form(path):
     }
     assert {name: forms[name] for name in expected} == expected
     assert "blocks.exp_avg" not in forms
+
+
+def version_of(path):
+    return json.loads((path / "manifest.json").read_text())["version"]
+
+
+@pytest.mark.parametrize("bits", [32, 16, 8])
+@pytest.mark.parametrize(("rule", "dtype"), [("AdamW", FP32), ("momentum", FP16), ("SGD", BF16)])
+def test_only_8_bit_state_needs_version_2(path, rule, dtype, bits):
+    model = Weights({"weight": (64, 96)}, dtype)
+    _, optimizer = saved(path, (model, RULES[rule](model.parameters(), state_bits=bits)))
+    assert version_of(path) == (2 if bits == 8 else 1)
+    swapstore.save_checkpoint(path, model, extra=optimizer.state_dict())
+    assert version_of(path) == (2 if bits == 8 else 1)
+
+
+def test_the_way_back_to_version_1(path, monkeypatch):
+    def start(bits):
+        model = Weights({"weight": (64, 96)}, BF16)
+        return model, swapstore.AdamW(model.parameters(), state_bits=bits)
+
+    saved(path, start(8))
+    with monkeypatch.context() as older, pytest.raises(swapstore.ConfigError, match="Upgrade"):
+        older.setattr(manifest, "VERSION", 1)
+        loaded(path, start(32))
+    run = saved(path, loaded(path, start(32)), steps=0)
+    assert version_of(path) == 2  # the master is still short
+    saved(path, run, steps=1)
+    assert version_of(path) == 1
 
 
 @pytest.mark.parametrize(
@@ -254,7 +285,7 @@ def test_conversions_stream(tmp_path):
 
 
 def fixture_run(seed=0):
-    """Do not change it: `compact/` is its checkpoint after three steps."""
+    """Do not change it: `version2/` has its checkpoint after three steps."""
     model = torch.nn.ModuleDict()
     for name, shape, dtype in [("a", (2, 2048), BF16), ("b", (4099,), FP16), ("c", (40,), BF16)]:
         model[name] = Weights({"weight": shape}, dtype, seed)
@@ -264,7 +295,8 @@ def fixture_run(seed=0):
     return model, swapstore.AdamW(groups, betas=(0.75, 0.9375))
 
 
-def test_the_stored_checkpoint_keeps_its_meaning(tmp_path):
+def test_a_checkpoint_of_version_2_keeps_its_meaning(tmp_path):
+    assert version_of(FIXTURE / "checkpoint") == 2
     model, optimizer = loaded(FIXTURE / "checkpoint", fixture_run(seed=1))
     expected = load_file(FIXTURE / "decoded.safetensors")
     assert_same_state(decoded(model, optimizer), expected)

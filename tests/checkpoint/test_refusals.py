@@ -75,8 +75,8 @@ def test_a_file_from_another_save(refused, path, tmp_path):
 
 def test_a_newer_format_is_neither_loaded_nor_overwritten(refused, path):
     run = Run().save(path)
-    forge(path, lambda fields: fields.update(version=2, novelty=1))
-    refused(ConfigError, "version 2, which is newer")
+    forge(path, lambda fields: fields.update(version=3, novelty=1))
+    refused(ConfigError, "version 3, which is newer")
     with pytest.raises(ConfigError, match="newer"):
         run.save(path)
 
