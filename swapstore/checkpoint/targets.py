@@ -12,8 +12,8 @@ from torch import Tensor
 from swapstore.checkpoint.manifest import Stored
 from swapstore.checkpoint.spans import require_plain_values
 from swapstore.errors import BudgetError
-from swapstore.kernels.arrays import BLOCK, MOMENTS
-from swapstore.optim.state import has_blocks_in_rows, new_state, shape_of
+from swapstore.kernels.arrays import BLOCK
+from swapstore.optim.state import SCALE_NAMES, has_blocks_in_rows, new_state, shape_of
 from swapstore.paging import identity_of, is_paged, memory_of, overwriting, paged_zeros
 from swapstore.paging.layouts import is_dense
 from swapstore.paging.shards import is_sharded, local_of
@@ -75,10 +75,10 @@ class Targets:
         alike = [block for block in blocks if stored.shape == list(shape_of(parameter, block))]
         if not is_paged(local_of(parameter)) and (parameter.is_cpu or not alike):
             self._take_memory(key)
-        is_scales = any(role == moment.coded[1].name for moment in MOMENTS)  # of all ranks' rows
         if alike:
             tensor = new_state(parameter, role, stored.torch_dtype, alike[0])
-        elif is_paged(local := local_of(parameter)) and (local is parameter or is_scales):
+        elif is_paged(local := local_of(parameter)) and (local is parameter or role in SCALE_NAMES):
+            # Scales whose blocks span rows cannot be sharded, so each rank reads them all.
             layout = torch.empty(stored.shape, dtype=stored.torch_dtype, device="meta")
             tensor = paged_zeros(local, layout, "state of", role)
         else:

@@ -20,7 +20,7 @@ from swapstore.distributed import lockstep
 from swapstore.distributed.ranks import Ranks
 from swapstore.distributed.units import units_of
 from swapstore.errors import ConfigError
-from swapstore.optim.state import new_state
+from swapstore.optim.state import SCALE_NAMES, new_state
 from swapstore.paging import identity_of, is_in_file, user_attributes
 from swapstore.paging.gradients import gradient_dtype
 from swapstore.paging.layouts import TILE_BYTES
@@ -86,6 +86,8 @@ def rebind(optimizer: Optimizer) -> None:
                 with torch.no_grad():
                     state[name] = new_state(successor, name, value.dtype)
                     _fill(state[name], value, name, from_own=False)
+            elif name in SCALE_NAMES:  # of rank 0's codes. The next update shards them.
+                lockstep.broadcast(value, value)
 
 
 def _compare_ranks(model: nn.Module, parameters: dict[str, nn.Parameter]) -> set[str]:

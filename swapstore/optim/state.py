@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from swapstore.errors import ConfigError
-from swapstore.kernels.arrays import MASTERS, Array
+from swapstore.kernels.arrays import MASTERS, MOMENTS, Array
 from swapstore.paging import is_paged, zeros_for
 from swapstore.paging.layouts import is_dense
 from swapstore.paging.shards import is_by_rows, is_sharded, local_of, sharded_like
 
 MASTER_NAMES = {array.name for array in MASTERS.values()}
+SCALE_NAMES = {moment.coded[1].name for moment in MOMENTS}
 FULL_MASTER = "fp32_weight"  # what other optimizers have in their place; see `masters`
 FINGERPRINT = "master_fingerprint"  # only in saved state; see `remainders`
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from compact_runs import RULES, Weights, assert_same_run, decoded, stored, train
-from oracle import assert_went_to_disk
+from oracle import assert_same, assert_went_to_disk
 from runs import assert_same_state
 from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import fully_shard
@@ -73,13 +73,34 @@ def continue_from(source, target, rule, store):
         assert_same_run(train(*other, [4]), run)
 
 
-def state_from_before_sharding_moves_to_the_shards():
-    model = Weights(SHAPES)
-    optimizer = swapstore.SGD(model.parameters(), momentum=0.5, state_bits=8)
-    expected = decoded(*train(model, optimizer, [0]))
+def torch_continues_from(source, store):
+    model, _ = started("momentum", store, seed=1)
+    run = loaded(source, "momentum", (model, torch.optim.SGD(model.parameters())))
+    assert_same_state(decoded(*run), load_file(source / "momentum.safetensors"))
+    train(*run, [2])
+
+
+def an_export_has_the_masters(source, target, store):
+    run = loaded(source, "AMSGrad", started("AMSGrad", store, seed=1))
+    swapstore.export_weights(target, *run, dtype=torch.float32)
+    expected = load_file(source / "AMSGrad.safetensors")
+    for name, value in load_file(target / "model.safetensors").items():
+        assert_same(value, expected[f"{name}.master"], name)
+
+
+def state_from_before_sharding_is_rank_0s(store):
+    def after(rank):
+        model = Weights(SHAPES)
+        optimizer = swapstore.SGD(model.parameters(), momentum=0.5, state_bits=8)
+        (model(0) * 4**rank).backward()
+        optimizer.step()
+        return model, optimizer
+
+    expected, (model, optimizer) = decoded(*after(0)), after(dist.get_rank())
     optimizer.zero_grad()
     with sharding.standing_in(model):
         sharding.shard(model, torch.device("cpu"))
+        swapstore.offload(model, store)
     sharding.rebind(optimizer)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
@@ -95,7 +116,9 @@ def main(source, target):
         for rule in CASES:
             continue_from(source, target, rule, store)
         assert_went_to_disk(store)
-    state_from_before_sharding_moves_to_the_shards()
+        torch_continues_from(source, store)
+        an_export_has_the_masters(source, target / "export", store)
+        state_from_before_sharding_is_rank_0s(store)
     dist.destroy_process_group()
 
 

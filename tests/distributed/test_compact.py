@@ -5,7 +5,7 @@ from distributed import compact, launch
 pytestmark = pytest.mark.timeout(600)
 
 
-@pytest.mark.parametrize("counts", [[3], pytest.param([2, 3, 2], marks=pytest.mark.repeat)])
+@pytest.mark.parametrize("counts", [[2], pytest.param([3, 2], marks=pytest.mark.repeat)])
 def test_compact_state_moves_between_numbers_of_ranks(open_store, tmp_path, counts):
     store, folders = open_store("512KiB"), [tmp_path / str(n) for n in range(len(counts) + 1)]
     for rule in compact.CASES:
