@@ -3,6 +3,7 @@
 import functools
 import math
 
+import pytest
 import torch
 from compact_state import master_of, moment_of, plain
 from runs import assert_same_state
@@ -27,6 +28,12 @@ SHAPES = {
     **{f"slab{number}": (65 + number, 64) for number in range(3)},
 }
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+
+
+def repeats(*cases):
+    """Cases of a test that wait for `make test-all`."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=pytest.mark.repeat) for row in rows]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from compact_runs import RULES, Weights, assert_same_run, awkward, decoded, stored, train
+from compact_runs import RULES, Weights, assert_same_run, awkward, decoded, repeats, stored, train
 from compact_state import master_of
 from memory import growth_mib
 from oracle import assert_same, assert_went_to_disk
@@ -41,11 +41,11 @@ def loaded(path, run):
 @pytest.mark.parametrize(
     ("rule", "dtype", "bits"),
     [
-        *(("AMSGrad", FP32, 8), ("AdamW", BF16, 8), ("AdamW", FP16, 8), ("AdamW", FP16, 16)),
-        *(("momentum", BF16, 8), ("SGD", FP16, 8), ("Lion", FP32, 16), ("Lion", BF16, 8)),
+        *(("AdamW", BF16, 8), ("momentum", FP16, 8), ("Lion", FP32, 16)),
+        *repeats(("AMSGrad", FP32, 8), ("AdamW", FP16, 16), ("SGD", BF16, 8), ("Lion", BF16, 8)),
     ],
 )
-def test_resuming_is_exact_at_any_budget(open_store, path, rule, dtype, bits):
+def test_resuming_is_exact_at_any_budget(anywhere, open_store, path, rule, dtype, bits):
     start = functools.partial(started, RULES[rule], dtype, state_bits=bits)
     store = open_store("384KiB")
     run = saved(path, start(store), compress=dtype == FP16)
@@ -106,9 +106,12 @@ def test_the_way_back_to_version_1(path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("before", "after", "dtype"),
-    [(32, 8, FP16), (32, 16, FP32), (16, 8, BF16), (16, 32, BF16), (8, 16, BF16), (8, 32, FP16)],
+    [
+        *((32, 8, FP16), (8, 16, BF16)),
+        *repeats((32, 16, FP32), (16, 8, BF16), (16, 32, BF16), (8, 32, FP16)),
+    ],
 )
-def test_loading_into_another_width(open_store, path, monkeypatch, before, after, dtype):
+def test_loading_into_another_width(anywhere, open_store, path, monkeypatch, before, after, dtype):
     monkeypatch.setattr(layouts, "TILE_BYTES", 64 << 10)
     expected = decoded(*saved(path, started(RULES["AMSGrad"], dtype, state_bits=before)))
     store = open_store("512KiB")
@@ -252,7 +255,7 @@ def test_another_optimizers_names_mean_nothing_to_us(path):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_an_export_has_the_24_bit_masters(open_store, path, dtype):
+def test_an_export_has_the_24_bit_masters(anywhere, open_store, path, dtype):
     store = open_store("512KiB")
     model, optimizer = train(*started(swapstore.AdamW, dtype, store, state_bits=8), range(2))
     expected = master_of(model.blocks, optimizer.state[model.blocks])
@@ -264,6 +267,7 @@ def test_an_export_has_the_24_bit_masters(open_store, path, dtype):
     assert_went_to_disk(store)
 
 
+@pytest.mark.repeat
 def test_conversions_stream(tmp_path):
     setup = """
         store = swapstore.Store(folder + "/swap", "32MiB")

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from compact_runs import RULES, Weights, assert_same_run, awkward, stored, train
+from compact_runs import RULES, Weights, assert_same_run, awkward, repeats, stored, train
 from compact_state import master_of, plain
 from kernel_runs import DTYPES, PAIRS
 from oracle import assert_same, assert_went_to_disk, final_stats
@@ -32,27 +32,27 @@ def assert_paging_changes_nothing(store, make, rule, bits, grad_dtype=None):
 
 
 @pytest.mark.parametrize("bits", [16, 8])
-@pytest.mark.parametrize(("dtype", "grad_dtype"), PAIRS)
+@pytest.mark.parametrize(("dtype", "grad_dtype"), [PAIRS[-1], *repeats(*PAIRS[:-1])])
 def test_every_format(anywhere, open_store, dtype, grad_dtype, bits):
     store = open_store("512KiB")
     assert_paging_changes_nothing(store, lambda: awkward(dtype), "AMSGrad", bits, grad_dtype)
 
 
-@pytest.mark.parametrize("bits", [32, 16, 8])
+@pytest.mark.parametrize("bits", [8, *repeats(16, 32)])
 @pytest.mark.parametrize("rule", ["SGD", "momentum", "Lion"])
-def test_every_rule(either_store, open_store, rule, bits):
+def test_every_rule(anywhere, open_store, rule, bits):
     assert_paging_changes_nothing(open_store("384KiB"), lambda: awkward(torch.bfloat16), rule, bits)
 
 
 @pytest.mark.parametrize("bits", [16, 8])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [DTYPES[1], *repeats(DTYPES[0], DTYPES[2])])
 def test_immediate_updates_in_many_tiles(open_store, monkeypatch, dtype, bits):
     monkeypatch.setattr(base, "can_defer", lambda *_: False)
     monkeypatch.setattr(layouts, "TILE_BYTES", 32 << 10)
     assert_paging_changes_nothing(open_store("512KiB"), lambda: awkward(dtype), "AdamW", bits)
 
 
-@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("bits", [8, *repeats(16)])
 def test_a_tensor_far_larger_than_the_pool(either_store, open_store, bits):
     def make():
         return Weights({"large": (2203, 1021)}, torch.bfloat16)
@@ -96,7 +96,10 @@ def test_the_disk_sees_only_the_compact_bytes(open_store, rule, dtype, bits, sta
 
 @pytest.mark.parametrize(
     ("rule", "dtype", "bits"),
-    [("AMSGrad", torch.float16, 8), ("momentum", torch.bfloat16, 8), ("Lion", torch.bfloat16, 16)],
+    [
+        ("momentum", torch.bfloat16, 8),
+        *repeats(("AMSGrad", torch.float16, 8), ("Lion", torch.bfloat16, 16)),
+    ],
 )
 def test_copies_continue_alike(open_store, rule, dtype, bits):
     store = open_store("512KiB")
@@ -112,7 +115,7 @@ def test_copies_continue_alike(open_store, rule, dtype, bits):
     assert_went_to_disk(store)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", [DTYPES[1], *repeats(DTYPES[2])])
 def test_changing_the_width_or_the_layout_between_steps(open_store, dtype):
     def run(store):
         model, optimizer = started(awkward(dtype), "AMSGrad", 32, store)
