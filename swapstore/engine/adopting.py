@@ -120,16 +120,22 @@ def summarize(optimizer: Optimizer, config: Config) -> None:
             state += sum(array.width * array.length(size) for array in arrays[2:])
     if not count:
         return
-    micro_batches = config.batches(world_size()).accumulation
-    stored_passes = micro_batches - early  # those whose gradients wait in the store
-    stored = weights + state + gradients * bool(stored_passes)
-    moved = (2 * micro_batches + 1) * weights + 2 * stored_passes * gradients + 2 * state
+
+    def sized(nbytes: int) -> str:
+        return f"{format_size(nbytes)} ({nbytes / count:.4g} bytes each)"
+
+    def moved(passes: int) -> str:
+        return sized((2 * passes + 1) * weights + 2 * (passes - early) * gradients + 2 * state)
+
+    passes = config.batches(world_size()).accumulation
+    stored = weights + state + gradients * (passes > early)
     share = "this rank's " if any(map(is_sharded, all_parameters(optimizer))) else ""
+    can_interleave = passes > 1 and world_size() == 1
     announce(
         f"swapstore: {type(optimizer).__name__} with state_bits="
         f"{' and '.join(map(str, sorted(widths)))}{' and update_in_backward' * early}: "
-        f"{share}{count:,} trained parameters take {format_size(stored)} "
-        f"({stored / count:.4g} bytes each), of which {format_size(state)} is optimizer state; "
-        f"a step moves up to {format_size(moved)} ({moved / count:.4g} bytes each)"
-        f"{', and less if it is interleaved' * (micro_batches > 1)}"
+        f"{share}{count:,} trained parameters take up to {sized(stored)}, "
+        f"of which {format_size(state)} is optimizer state; a step moves up to {moved(passes)}"
+        + f", or {moved(1)} and the activations if it is interleaved"
+        * can_interleave
     )

@@ -143,12 +143,21 @@ def test_deepspeeds_keys_choose_16_bits_for_16_bit_weights(tmp_path, caplog, con
     assert caplog.text.count(f"{key or ''} chooses state_bits=16") == bool(key)
 
 
-def test_the_summary_counts_what_is_stored(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("keys", "accumulation", "expected"),
+    [
+        ({}, 1, ["7.125", "16.25"]),
+        (EARLY, 1, ["5.125", "12.25"]),
+        (EARLY, 2, ["7.125", "20.25", "12.25"]),
+    ],
+)
+def test_the_summary_counts_what_is_stored(tmp_path, caplog, keys, accumulation, expected):
     caplog.set_level(logging.INFO, "swapstore")
     model = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(16)))
-    engine = start(tmp_path, {"state_bits": 8}, model=model, **BF16)
-    train(engine, range(1), torch.bfloat16)
+    config = BF16 | {"gradient_accumulation_steps": accumulation}
+    engine = start(tmp_path, {"state_bits": 8} | keys, model=model, **config)
+    train(engine, range(accumulation), torch.bfloat16)
     engine.backward(engine(torch.ones(128, dtype=torch.bfloat16)).sum())
     (line,) = [line for line in caplog.messages if "state_bits" in line]
-    assert f"take {format_size(final_stats(engine.store).stored_bytes)} " in line
-    assert re.findall(r"([\d.]+) bytes each", line) == ["7.125", "16.25"]
+    assert f"take up to {format_size(final_stats(engine.store).stored_bytes)} " in line
+    assert re.findall(r"([\d.]+) bytes each", line) == expected
