@@ -211,16 +211,13 @@ static void begin_at(struct sw_pipeline *pipeline, struct chunk *chunk, uint64_t
     const struct sw_job *job = chunk->job;
     chunk->first = first;
     chunk->end = MIN(chunk->shared_end, first + job->chunk_elements);
-    for (unsigned i = 0, staged = 0; i < job->operand_count; i++) {
+    for (unsigned i = 0; i < job->operand_count; i++) {
         const struct sw_operand *operand = &job->operands[i];
-        if (operand->memory) {
-            chunk->memory[i] =
-                (char *)operand->memory + sw_page_of(operand, first, settings->page_size);
-        } else {
-            chunk->memory[i] = chunk->slots[staged / job->operands_per_slot] +
-                               staged % job->operands_per_slot * (settings->request_size / 2);
-            staged++;
-        }
+        uint64_t at = job->staged_at[i];
+        chunk->memory[i] =
+            operand->memory
+                ? (char *)operand->memory + sw_page_of(operand, first, settings->page_size)
+                : chunk->slots[at / settings->request_size] + at % settings->request_size;
     }
     if (!request(pipeline, chunk, SW_READ, batch))
         after_reading(pipeline, chunk, batch);
@@ -369,19 +366,33 @@ const struct sw_counters *sw_pipeline_counters(struct sw_pipeline *pipeline) {
     return &pipeline->counters;
 }
 
+/* Lays a chunk's staged operands out in as few buffers as can be. Their sizes are powers of two,
+ * so with the largest first none spans two. */
+static void pack(const struct sw_settings *settings, struct sw_job *job, uint64_t most_bytes) {
+    uint64_t used = 0;
+    job->chunk_elements = sw_elements_within(job, most_bytes);
+    for (uint64_t size = settings->request_size; size >= settings->page_size; size /= 2)
+        for (unsigned i = 0; i < job->operand_count; i++) {
+            uint64_t bytes = sw_bytes_for(&job->operands[i], job->chunk_elements);
+            if (!job->operands[i].memory && MAX(bytes, settings->page_size) == size) {
+                job->staged_at[i] = used;
+                used += size;
+            }
+        }
+    job->staging_slots = (uint32_t)((used + settings->request_size - 1) / settings->request_size);
+}
+
 /* Chooses the size of the job's chunks, and counts the staging buffers that each needs. */
 static void divide(const struct sw_settings *settings, struct sw_job *job) {
-    unsigned staged = 0;
     job->page_elements = 0;
     for (unsigned i = 0; i < job->operand_count; i++) {
         const struct sw_operand *operand = &job->operands[i];
         uint64_t elements = (uint64_t)(settings->page_size / operand->width) * operand->block;
         job->page_elements = MAX(job->page_elements, elements);
-        staged += !operand->memory;
     }
-    job->operands_per_slot = staged > settings->staging_slots ? 2 : 1;
-    job->staging_slots = (staged + job->operands_per_slot - 1) / job->operands_per_slot;
-    job->chunk_elements = sw_elements_within(job, settings->request_size / job->operands_per_slot);
+    pack(settings, job, settings->request_size);
+    if (job->staging_slots > settings->staging_slots)
+        pack(settings, job, settings->request_size / 2);
 }
 
 void sw_pipeline_submit(struct sw_pipeline *pipeline, struct sw_job *job) {

@@ -66,7 +66,8 @@ struct sw_job {
     /* The pipeline's own. */
     struct sw_job *next;
     uint64_t cursor, chunk_elements, page_elements; /* the last in the narrowest operand */
-    uint32_t active_chunks, staging_slots, operands_per_slot;
+    uint32_t active_chunks, staging_slots;
+    uint64_t staged_at[SW_MAX_OPERANDS]; /* in a chunk's staging buffers, taken end to end */
 };
 
 struct sw_settings {
