@@ -78,6 +78,10 @@ def plan(
     wanted = host_memory or given.get("host_memory")
     budget = wanted and choose_budget(wanted, has_drives=True)
     folders = given.get("folders", [])
+    bits, rule = state_bits or given.get("state_bits"), given.get("rule", sizing.ADAM)
+    early = _either(update_in_backward, given.get("update_in_backward"))
+    if rule.name == "SGD" and not (bits or early):  # it stays torch's, whose state is wider
+        rule = sizing.ADAM
     job = sizing.Job(
         outline,
         precision=str(precision or given.get("precision") or outline.precision),
@@ -89,9 +93,9 @@ def plan(
         accumulation=accumulation or given.get("accumulation", 1),
         checkpointing=checkpointing,
         fp32_gradients=given.get("fp32_gradients", False),
-        rule=given.get("rule", sizing.ADAM),
-        state_bits=int(state_bits or given.get("state_bits", 32)),
-        update_in_backward=_either(update_in_backward, given.get("update_in_backward")),
+        rule=rule,
+        state_bits=int(bits or 32),
+        update_in_backward=early,
         interleave=_either(interleave, given.get("interleave")),
     )
     available = available_memory()
@@ -155,7 +159,7 @@ def _from_config(path: Path, ranks: int, flag: str | None, models: str) -> dict[
     return {
         "precision": precision,
         "rule": rule,
-        "state_bits": choice.bits if choice else 32,
+        "state_bits": choice and choice.bits,
         "update_in_backward": config.swapstore.update_in_backward,
         "interleave": config.swapstore.interleave,
         "host_memory": config.swapstore.host_memory,
@@ -198,7 +202,7 @@ def _show(plan: dict[str, Any]) -> None:
         "Model": f"{plan['parameters']:,} parameters in {plan['precision']}, "
         f"{plan['trained_parameters']:,} trained by {plan['optimizer']}"
         + f" with {plan['state_bits']}-bit state" * (plan["state_bits"] != 32)
-        + ", in backward" * plan["update_in_backward"]
+        + ", in backward (no clipping or loss scale)" * plan["update_in_backward"]
         + ", interleaved" * plan["interleaved"],
         "Training state": size["state_bytes"],
         "Disk needed": f"{size['disk_bytes']}; keep room for all of the state"

@@ -19,6 +19,7 @@ ADAM = AdamRule("float32")
 _LEAST_BUDGET = 64 * MIB  # for a few tiles and their staging
 _HEAP = 128 * MIB
 _PER_TENSOR = 64 * KIB
+_UPDATING = 2 * MIB  # of the pool, for the gradients that backward is applying
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,18 @@ def traffic(job: Job, budget: int) -> Traffic:
     capacity = budget - geometry.staging_bytes
     if state_bytes(job) <= capacity * job.ranks:
         return Traffic(0, 0, 0)
-    room = (capacity - prefetch_window(capacity, job.drives) / 2) * job.ranks
+    window = prefetch_window(capacity, job.drives)
+    room = (capacity - window / 2) * job.ranks
     # Fitted to real runs: of what the pool holds, this much never gets a place on disk.
     spared = 0 if job.lora_rank else room * (0.3 + 0.5 * room / state_bytes(job))
-    disk = state_bytes(job) - spared
     read = written = 0.0
+    if not (job.lora_rank or _stored_passes(job, interleaves(job))):
+        # The pool then holds the last layers after forward and the first after backward. That
+        # saves two reads, but a write only where those two overlap.
+        room = max(0, capacity - window - _UPDATING) * job.ranks
+        written = max(0, min(room, job.model.parameters * job.width - room))
+        spared = 0.7 * (room - written)
+    disk = state_bytes(job) - spared
     for kind in sorted(_kinds(job), key=lambda kind: -(kind.reads + kind.writes)):
         swapped, room = max(0, kind.nbytes - room), max(0, room - kind.nbytes)
         read, written = read + swapped * kind.reads, written + swapped * kind.writes
@@ -152,7 +160,7 @@ def _kinds_when(job: Job, interleaved: bool) -> list[_Kind]:
         _Kind((model.parameters - model.looked_up) * job.width, 2 * passes, writes),
         _Kind(model.looked_up * job.width, passes + early * writes, writes),
     ]
-    if stored := passes - early:
+    if stored := _stored_passes(job, interleaved):
         kinds.append(_Kind(job.trained * max(trained_width, job.gradient_width), stored, stored))
     kinds.append(_Kind(state, 1, 1))
     if job.lora_rank:
@@ -160,6 +168,11 @@ def _kinds_when(job: Job, interleaved: bool) -> list[_Kind]:
     if interleaved:
         kinds.append(_Kind(job.accumulation * activations(job), 1, 1, is_state=False))
     return kinds
+
+
+def _stored_passes(job: Job, interleaved: bool) -> int:
+    """How many of a step's backward passes leave their gradients in the store."""
+    return (1 if interleaved else job.accumulation) - job.update_in_backward
 
 
 def _state_width(rule: MomentRule) -> float:

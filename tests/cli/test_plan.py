@@ -39,6 +39,9 @@ def plan(*arguments):
         ("fp32", "256MiB", 1, 0, {}),
         ("bf16", "16MiB", 1, 0, {"state_bits": 8}),
         ("fp32", "16MiB", 1, 0, {"state_bits": 16}),
+        ("bf16", "16MiB", 1, 0, {"state_bits": 8, "update_in_backward": True}),
+        ("fp32", "32MiB", 1, 0, {"update_in_backward": True}),
+        ("fp32", "16MiB", 2, 0, {"update_in_backward": True}),
     ],
 )
 def test_disk_and_traffic_are_within_a_tenth_of_a_real_run(
@@ -112,6 +115,8 @@ EARLY = {"state_bits": 8, "update_in_backward": True}
         ({"bf16": {"enabled": True, "bf16_optimizer_states": True}}, [], (10, 22)),
         ({"optimizer": {"type": "Lion"}}, [], (10, 22)),
         ({"optimizer": {"type": "SGD"}, "swapstore": {"state_bits": 8}}, [], (5, 12)),
+        ({"optimizer": {"type": "SGD"}}, ["--state-bits", 8], (5, 12)),
+        ({"optimizer": {"type": "SGD"}}, [], (14, 30)),
     ],
 )
 def test_the_optimizers_settings_come_from_the_config(tmp_path, config, options, expected):

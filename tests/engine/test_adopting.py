@@ -75,6 +75,17 @@ def test_sgd_stays_torchs_without_a_key_and_moves_with_its_momentum(tmp_path):
     assert_same_weights(model, plain, **ROUNDING)
 
 
+@pytest.mark.parametrize(("before", "after"), [({}, EARLY), (EARLY, {})])
+def test_sgd_resumes_when_a_key_changes_whose_it_is(tmp_path, before, after):
+    first, second = (start(tmp_path, keys, **section("SGD", **SGD)) for keys in (before, after))
+    train(first, range(1))
+    first.save_checkpoint(tmp_path / "saved")
+    second.load_checkpoint(tmp_path / "saved")
+    train(second, range(1, 3))
+    train_plain(plain := mlp(), optim.SGD(plain.parameters(), **SGD), range(3))
+    assert_same_weights(second.module, plain, **ROUNDING)
+
+
 def test_what_the_config_does_not_mention_stays(tmp_path):
     own = functools.partial(swapstore.AdamW, state_bits=8)
     for keys in ({}, EARLY, {"state_bits": 8}):

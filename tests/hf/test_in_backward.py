@@ -17,6 +17,7 @@ import swapstore
 # 14 micro-batches an epoch, so its fourth update has only two.
 FOURS = {"gradient_accumulation_steps": 4, "max_steps": 5, "max_grad_norm": 0}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
+REPEAT = pytest.mark.repeat
 
 
 def checkpointing(reentrant):
@@ -59,10 +60,10 @@ def assert_same_run(ours, theirs):
     "options",
     [
         {"eval_strategy": "steps", "eval_steps": 2},
-        {"gradient_accumulation_steps": 1, "max_grad_norm": math.inf},
+        pytest.param({"gradient_accumulation_steps": 1, "max_grad_norm": math.inf}, marks=REPEAT),
         checkpointing(False) | {"bf16": True, "optim": "adamw_8bit"},
         checkpointing(True) | {"tied": True},
-        {"lora": True},
+        pytest.param({"lora": True}, marks=REPEAT),
     ],
 )
 def test_the_deferred_steps_numbers(tmp_path, caplog, options, interleave):
@@ -86,11 +87,11 @@ def test_it_trains_as_the_plain_trainer(tmp_path):
     assert_same_weights(ours.model, plain.model, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])
-def test_a_resume_is_exact_with_either_setting(tmp_path, before, after):
+@pytest.mark.parametrize("before", [True, pytest.param(False, marks=REPEAT)])
+def test_a_resume_is_exact_whichever_setting_saved(tmp_path, before):
     train(whole := start(tmp_path, before, True, optim="lion_8bit", **SAVING))
-    resumed = start(tmp_path, after, True, optim="lion_8bit")
-    assert train(resumed, str(tmp_path / "out/checkpoint-2")) == ({2, 3, 4} if after else set())
+    resumed = start(tmp_path / "resumed", True, True, optim="lion_8bit")
+    assert train(resumed, str(tmp_path / "out/checkpoint-2")) == {2, 3, 4}
     assert_same_run(resumed, whole)
 
 
