@@ -81,10 +81,11 @@ def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerR
     """Hands over the state's tensors themselves, unrounded and without a copy."""
     states = state_dict.get("state", {})
     if isinstance(optimizer, RuleOptimizer):
-        for state in states.values():
+        donated = {i: Donated(states[i]) for i in by_index(state_dict, optimizer) if i in states}
+        for state in donated.values():
             # The weights are in place, and it would hide an edit that keeps their norm.
             state.pop(FINGERPRINT, None)
-        optimizer.load_state_dict(state_dict | {"state": {i: Donated(states[i]) for i in states}})
+        optimizer.load_state_dict(state_dict | {"state": states | donated})
         optimizer.skipped_steps = record.skipped_steps
         return
     for index, parameter in by_index(state_dict, optimizer).items():

@@ -245,6 +245,13 @@ def test_damaged_state_is_refused_before_anything_changes(path, damage):
             optimizer.step()
 
 
+def test_state_of_no_parameter_is_kept(path):
+    model, optimizer = started(swapstore.Lion, state_bits=8)
+    optimizer.state["seen"] = torch.ones(2)
+    saved(path, (model, optimizer), steps=1)
+    assert_same(loaded(path, started(swapstore.Lion))[1].state["seen"], torch.ones(2))
+
+
 def test_another_optimizers_names_mean_nothing_to_us(path):
     model = Weights({"weight": (64, 96)})
     state = {"exp_avg_codes": torch.ones(64, 96, dtype=torch.uint8), "step": 1}

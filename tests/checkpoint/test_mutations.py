@@ -1,18 +1,21 @@
 """Manifests that are wrong and yet have the right checksum."""
 
 import copy
+import functools
 import json
 import random
 import tracemalloc
 
 import pytest
 import torch
+from compact_runs import repeats
 from runs import assert_same_state, flattened
 from torch import nn
 
 import swapstore
 from swapstore import BudgetError, ConfigError, CorruptionError
 from swapstore.checkpoint import manifest, saving
+from swapstore.optim import compact
 
 STRANGERS = [
     *(None, True, 0, 1, -1, 1 << 31, 1 << 70, 0.5, "", "step", "\ud800", [], [[]], [0, 0], {}),
@@ -60,9 +63,19 @@ def mutate(fields, chance):
 
 @pytest.mark.parametrize("count", [150, pytest.param(1500, marks=pytest.mark.repeat)])
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [(swapstore.AdamW, torch.bfloat16), (torch.optim.Adam, torch.float32)]
+    ("kind", "dtype"),
+    [
+        (swapstore.AdamW, torch.bfloat16),
+        (torch.optim.Adam, torch.float32),
+        (functools.partial(swapstore.SGD, momentum=0.9, state_bits=8), torch.bfloat16),
+        *repeats((functools.partial(swapstore.Lion, state_bits=8), torch.float16)),
+    ],
 )
-def test_a_mutated_manifest_loads_or_changes_nothing(open_store, path, kind, dtype, count):
+def test_a_mutated_manifest_loads_or_changes_nothing(
+    open_store, path, monkeypatch, kind, dtype, count
+):
+    monkeypatch.setattr(compact, "_LEAST_CODED", 12)
+
     def start():
         model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, affine=False)).to(dtype)
         optimizer = kind(swapstore.offload(model, store).parameters())
