@@ -22,6 +22,7 @@ from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError
 from swapstore.optim.base import RuleOptimizer, standalone_state
 from swapstore.optim.compact import master_of
+from swapstore.optim.in_backward import check_between_steps
 from swapstore.paging import identity_of, is_paged, paged_zeros
 from swapstore.paging.files import tensorfile
 from swapstore.paging.layouts import tiles_of
@@ -77,6 +78,7 @@ def exporting(
 
     All ranks enter it. A failure to write is a `StorageError` on every one of them.
     """
+    check_between_steps(model.parameters())
     ranks, weights = Ranks.of(model), gathered(tensors)
     with ranks.fail_together(), needing_memory("export the weights"):
         try:

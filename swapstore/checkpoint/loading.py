@@ -20,6 +20,7 @@ from swapstore.checkpoint.workers import needing_memory
 from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, SwapError, first_few
 from swapstore.optim.base import RuleOptimizer, all_parameters, expect_new_weights
+from swapstore.optim.in_backward import drop_steps
 from swapstore.optim.state import widened
 from swapstore.paging import identity_of
 from swapstore.paging.gradients import gradient_dtype
@@ -77,6 +78,7 @@ def load(
                 values = plan.decode()
                 check_extra(values["extra"])
         with ranks.fail_together():
+            drop_steps(model.parameters())
             if isinstance(optimizer, RuleOptimizer):
                 expect_new_weights(optimizer)
             overwriting.enter_context(targets.overwriting())

@@ -30,6 +30,7 @@ from swapstore.checkpoint.writer import FileWriter, Section
 from swapstore.distributed.ranks import Ranks
 from swapstore.errors import ConfigError, StorageError, SwapError
 from swapstore.optim.base import all_parameters
+from swapstore.optim.in_backward import check_between_steps
 from swapstore.paging import finish_updates
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.sizes import format_size
@@ -108,11 +109,11 @@ def _collect(
     model = names.unwrapped(model)
     state = names.state_of(model, with_frozen)
     finish_updates(model.parameters())
+    check_between_steps(model.parameters())
     if optimizer in unfinished_steps:
         raise SwapError(
             "Nothing was saved: the optimizer's last step was cut short, and may have changed "
-            "only some of the state. Resume from an earlier checkpoint. With update_in_backward a "
-            "step lasts from backward until step(), so save after that."
+            "only some of the state. Resume from an earlier checkpoint."
         )
     weights, gradients, extras = (
         Section(name, _dotted) for name in ("model", "gradients", "extra")

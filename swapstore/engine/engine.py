@@ -24,7 +24,7 @@ from swapstore.engine.loader import make_loader
 from swapstore.engine.progress import Progress
 from swapstore.errors import ConfigError
 from swapstore.log import logger
-from swapstore.optim.base import all_parameters
+from swapstore.optim.base import RuleOptimizer, all_parameters
 from swapstore.paging import offload_activations
 from swapstore.store import Store, signals
 from swapstore.training.accumulation import Accumulator
@@ -149,6 +149,11 @@ class Engine(Getters, nn.Module):
             self.micro_steps += 1
             self._interruptions = signals.interruptions()
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if isinstance(self.optimizer, RuleOptimizer):
+            self.optimizer._in_backward.zero_grad(set_to_none)
+        super().zero_grad(set_to_none)
+
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will update the weights."""
         call = current_call()
@@ -238,9 +243,9 @@ class Engine(Getters, nn.Module):
         ranks = Ranks.of(self.module)
         interrupted = signals.in_handler() or signals.interruptions() != self._interruptions
         if interrupted and self._gradients.has_unheld:
-            logger.warning("A signal came in a micro-batch, so the last whole step is saved.")
             state["micro_steps"] = self._batch_start
             write(extra)
+            logger.warning("A signal came in a micro-batch, so the last whole step is saved.")
         else:
             is_holding = self._gradients.is_holding
             with self._gradients.scaled():

@@ -125,7 +125,12 @@ class RuleOptimizer(Optimizer):
             self._step()
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._in_backward.zero_grad(set_to_none)
+        super().zero_grad(set_to_none)
+
     def _step(self) -> None:
+        self._in_backward.restore_zeros()
         early, parameters = self._in_backward.step, all_parameters(self)
         work = [
             (p, g, p.grad) for g in self.param_groups for p in g["params"] if p.grad is not None
@@ -162,8 +167,9 @@ class RuleOptimizer(Optimizer):
             )
         self.grad_norm = norm = global_norm(all_parameters(self))
         early.apply(self, work, now=False)
-        self._in_backward.reset()
+        self._in_backward.last_applied = set(early.applied)
         unfinished_steps.discard(self)
+        self._in_backward.reset()
         if not math.isfinite(norm):
             skip_step(self, norm, expected=True)
         early.report(self)
@@ -210,7 +216,7 @@ class RuleOptimizer(Optimizer):
             try:
                 queue_updates(updates, id(self) if is_first else None, now)
             except SwapError:
-                if untouched:  # a store takes all of its updates or none
+                if untouched and not now:  # a store takes all of its updates or none
                     unfinished_steps.discard(self)
                 raise
             untouched = False
@@ -230,6 +236,7 @@ class RuleOptimizer(Optimizer):
                     if index in packed["state"]:
                         packed["state"][index] = standalone_state(self, parameter)
 
+        self._in_backward.raise_if_failed()
         with self.register_state_dict_post_hook(make_standalone, prepend=True):
             return super().state_dict()
 
@@ -269,6 +276,7 @@ class RuleOptimizer(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._in_backward.raise_if_failed()
         names = "max_grad_norm", "state_bits", "update_in_backward", "grad_norm", "skipped_steps"
         own = {name: getattr(self, name) for name in names}
         state = defaultdict(dict, {p: standalone_state(self, p) for p in self.state})

@@ -72,13 +72,19 @@ def clip_grad_norm_(
     return torch.tensor(norm, dtype=torch.float64 if wide else torch.float32, device=device)
 
 
-_NORM_TYPE = "_norm_type"  # on the norm that torch's `clip_grad_norm_` is about to clip by
+_ASKED = "_norm_arguments"  # on the norm that torch's `clip_grad_norm_` is about to clip by
 
 
-def _noting_norm_type(total_norm: Function) -> Function:
-    def noted(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
-        norm: Tensor = total_norm(tensors, norm_type, *args, **kwargs)
-        vars(norm)[_NORM_TYPE] = float(norm_type)
+def _noting_arguments(total_norm: Function) -> Function:
+    def noted(
+        tensors: Any,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        *args: Any,
+        **kw: Any,
+    ) -> Tensor:
+        norm: Tensor = total_norm(tensors, norm_type, error_if_nonfinite, *args, **kw)
+        vars(norm)[_ASKED] = float(norm_type), error_if_nonfinite
         return norm
 
     return noted
@@ -92,9 +98,10 @@ def _refusing_norm(clip: Function) -> Function:
         if not applied_squares(parameters):
             return clip(parameters, max_norm, total_norm, *args, **kw)
         check_no_clipping(max_norm, "clip_grad_norm_'s max_norm")
-        if vars(total_norm).get(_NORM_TYPE, 2.0) != 2.0:
+        norm_type, error_if_nonfinite = vars(total_norm).get(_ASKED, (2.0, False))
+        if norm_type != 2.0:
             raise ConfigError("With update_in_backward, only the gradients' 2-norm is known.")
-        total_norm.fill_(global_norm(parameters))
+        total_norm.copy_(clip_grad_norm_(parameters, math.inf, 2.0, error_if_nonfinite))
         return None
 
     return checked
@@ -120,7 +127,7 @@ PATCH = Patch(
     when="From the first optimizer with that setting",
     module="torch.nn.utils",
     wraps={
-        "clip_grad._get_total_norm": _noting_norm_type,
+        "clip_grad._get_total_norm": _noting_arguments,
         "clip_grad._clip_grads_with_norm_|clip_grads_with_norm_": _refusing_norm,
         "clip_grad.clip_grad_value_|clip_grad_value_": _refusing_value,
     },

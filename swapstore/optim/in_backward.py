@@ -14,10 +14,12 @@ from weakref import WeakKeyDictionary, WeakMethod
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from swapstore.errors import ConfigError, SwapError, first_few
+from swapstore.optim.state import new_state
 from swapstore.paging import watch_of
-from swapstore.paging.gradients import split_factors
+from swapstore.paging.gradients import gradient_dtype, split_factors
 from swapstore.paging.norms import square_sum, start_square_sum
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.paging.reads import Watch
@@ -28,6 +30,12 @@ if TYPE_CHECKING:
     from swapstore.optim.base import RuleOptimizer, Work
 
 Group = dict[str, Any]
+
+_SECONDS_TO_STEP = 5  # that signals wait after backward, since `step()` may never come
+_KEEPING_OUT = (
+    "To keep a pass from training these weights, give it `inputs=`, or turn `requires_grad` or "
+    "`optimizer.update_in_backward` off for it."
+)
 
 
 class Squares(NamedTuple):
@@ -57,6 +65,7 @@ class EarlyStep:
         self._settings = _settings_of(optimizer)
         self._watches: list[Watch] = []
         self._skipped: list[str] = []
+        self._hold = signals.Hold()  # until the step is whole, nothing could be saved
 
     def apply(
         self, optimizer: RuleOptimizer, work: list[tuple[Tensor, Group, Tensor]], now: bool
@@ -82,6 +91,10 @@ class EarlyStep:
                     watch.is_updated = True
                     self._watches.append(watch)
 
+    def end_backward(self, has_failed: bool = False) -> None:
+        self.has_failed = has_failed
+        self._hold.end() if has_failed else self._hold.end_within(_SECONDS_TO_STEP)
+
     def raise_if_failed(self) -> None:
         if self.has_failed:
             raise SwapError(
@@ -93,8 +106,10 @@ class EarlyStep:
         for watch in self._watches:
             watch.is_updated = False
         self._watches = []
+        self._hold.end()
 
-    __del__ = end
+    def __del__(self) -> None:
+        self.end()
 
     def report(self, optimizer: RuleOptimizer) -> None:
         """What `step()` has to say, once the step is whole."""
@@ -115,17 +130,39 @@ class InBackward:
     def __init__(self, optimizer: RuleOptimizer) -> None:
         self.step: EarlyStep | None = None
         self.ask_owner: WeakMethod[Callable[[], bool]] | None = None  # an engine's or a trainer's
+        # After `zero_grad(set_to_none=False)`, the last step's parameters would have gradients.
+        self.last_applied: set[Tensor] = set()
+        self.zeroed: set[Tensor] = set()
         _by_age[optimizer] = None
 
-    def is_last_pass(self, otherwise: bool) -> bool:
+    def is_last_pass(self) -> bool:
         """Whether the pass makes the batch's last gradients, as far as the loop's owner knows."""
         ask = self.ask_owner() if self.ask_owner else None
-        return ask() if ask else otherwise
+        return ask is None or ask()
+
+    def raise_if_failed(self) -> None:
+        if self.step:
+            self.step.raise_if_failed()
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        if self.step and self.step.applied and not self.step.has_failed:
+            raise SwapError(
+                "zero_grad() cannot discard gradients that update_in_backward has applied. Call "
+                f"step() first. {_KEEPING_OUT}"
+            )
+        self.zeroed = set() if set_to_none else self.zeroed | self.last_applied
+        self.last_applied = set()
+
+    def restore_zeros(self) -> None:
+        """For the parameters that got no gradient, which torch would update with a zero one."""
+        for parameter in self.zeroed.difference(self.step.applied if self.step else ()):
+            if parameter.grad is None:
+                parameter.grad = new_state(parameter, "gradients", gradient_dtype(parameter))
 
     def reset(self) -> None:
-        if self.step:
-            self.step.end()
-        self.step = None
+        step, self.step = self.step, None
+        if step:
+            step.end()
 
 
 _by_age: WeakKeyDictionary[RuleOptimizer, None] = WeakKeyDictionary()
@@ -143,6 +180,39 @@ def applied_squares(parameters: Iterable[Tensor]) -> list[Squares]:
     return [squares for squares in found if squares is not None]
 
 
+def _stepping(parameters: Iterable[Tensor]) -> list[RuleOptimizer]:
+    """The optimizers that have updated any of them, in a step that has not ended."""
+    steps = {each: step for each in newest_first() if (step := each._in_backward.step)}
+    wanted = set(parameters) if steps else set()
+    return [each for each, step in steps.items() if not wanted.isdisjoint(step.applied)]
+
+
+def check_other_step(optimizer: Optimizer, *arguments: object) -> None:
+    """Runs before every optimizer's step. A wrapper shares the groups of the one that it wraps."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if any(other.param_groups is not optimizer.param_groups for other in _stepping(parameters)):
+        raise SwapError(
+            "Another optimizer, with update_in_backward, has applied these parameters' gradients. "
+            "Set its `update_in_backward` to False before backward."
+        )
+
+
+def check_between_steps(parameters: Iterable[Tensor]) -> None:
+    """Before weights are saved."""
+    for optimizer in _stepping(parameters):
+        optimizer._in_backward.raise_if_failed()
+        raise SwapError(
+            "Nothing was saved: with update_in_backward a step lasts from backward until step(). "
+            "Save after that."
+        )
+
+
+def drop_steps(parameters: Iterable[Tensor]) -> None:
+    """Before weights are loaded. The optimizers' own state stays among the `unfinished_steps`."""
+    for optimizer in _stepping(parameters):
+        optimizer._in_backward.reset()
+
+
 def check_no_clipping(max_norm: float | None, setting: str) -> None:
     if max_norm and float(max_norm) != math.inf:
         raise ConfigError(
@@ -154,7 +224,8 @@ def check_no_clipping(max_norm: float | None, setting: str) -> None:
 def second_backward() -> SwapError:
     return SwapError(
         "With update_in_backward, each backward pass updates the weights, so step() has to come "
-        "before the next. To accumulate gradients, use swapstore.interleave or an engine."
+        "before the next. To accumulate gradients, use swapstore.interleave or an engine, and "
+        f"set an engine's accumulation boundary before backward. {_KEEPING_OUT}"
     )
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from swapstore import internals
 from swapstore.errors import ConfigError, SwapError
@@ -24,6 +25,7 @@ from swapstore.optim.in_backward import (
     EarlyStep,
     Group,
     check_no_clipping,
+    check_other_step,
     newest_first,
     second_backward,
 )
@@ -109,7 +111,9 @@ class _Pass:
             self._finish()
         except BaseException:
             if self._step and self._optimizer in unfinished_steps:
-                self._step.has_failed = True
+                for parameter in self._groups:  # a run that resumes must not add to them
+                    parameter.grad = None
+                self._step.end_backward(has_failed=True)
             elif self._step:
                 self._optimizer._in_backward.reset()
             raise
@@ -152,6 +156,10 @@ class _Pass:
                     "A weight got a further gradient after update_in_backward had taken it as "
                     "complete. Turn the setting off for this model."
                 )
+            if not self._step and (earlier := self._optimizer._in_backward.step):
+                if parameter in earlier.applied:
+                    parameter.grad = None
+                raise second_backward()
             if not (self._step or self._begin()):
                 return
             self._arrived[parameter] = None
@@ -161,17 +169,14 @@ class _Pass:
 
     def _begin(self) -> bool:
         state = self._optimizer._in_backward
-        if state.step:
-            raise second_backward()
         check_no_clipping(self._optimizer.max_grad_norm, "max_grad_norm")
         if self.has_loss_scale:
             raise ConfigError(
                 "update_in_backward cannot go with a GradScaler's loss scale, which has to see "
                 "all gradients before any is applied. Train in bf16, or turn the setting off."
             )
-        if not state.is_last_pass(True):  # only now may an engine know whose pass this is
+        if not state.is_last_pass():  # only now may an engine know whose pass this is
             return False
-        reads.local.is_behind = False
         self._step = state.step = EarlyStep(self._optimizer)
         return True
 
@@ -202,6 +207,8 @@ class _Pass:
             self._take(parameter)
         batch, self._previous, self._batch = self._previous + self._batch, [], []
         self._apply(batch)
+        if self._step:
+            self._step.end_backward()
 
     def _apply(self, batch: list[tuple[Tensor, Group, Tensor]]) -> None:
         if batch and self._step:
@@ -226,14 +233,24 @@ def _passes_for(graph: _Graph) -> Iterator[_Pass]:
         if state.step and not graph.leaves.isdisjoint(groups):
             state.step.raise_if_failed()
             raise second_backward()
-        if optimizer.update_in_backward and state.is_last_pass(_local.is_last is not False):
+        if optimizer.update_in_backward and _local.is_last is not False and state.is_last_pass():
             yield _Pass(optimizer, groups, graph)
+
+
+def _check_none_applied(roots: Sequence[Any]) -> None:
+    """An unpaged weight has no watch, and a recomputation would use its new values."""
+    for step in (optimizer._in_backward.step for optimizer in newest_first()):
+        if step and not _Graph(roots).leaves.isdisjoint(step.applied):
+            raise second_backward()
 
 
 def _updating(run_backward: Function) -> Function:
     def run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         is_wanted = any(optimizer.update_in_backward for optimizer in newest_first())
-        if not (is_wanted and kwargs["accumulate_grad"]) or internals.in_backward():
+        if not is_wanted or internals.in_backward():
+            return run_backward(roots, *args, **kwargs)
+        if not kwargs["accumulate_grad"]:
+            _check_none_applied(roots)
             return run_backward(roots, *args, **kwargs)
         _local.graph = graph = _Graph(roots)
         _, _, create_graph, *_ = args
@@ -274,10 +291,11 @@ def watch_weights(optimizer: RuleOptimizer) -> None:
 
 PATCH = Patch(
     "`update_in_backward`",
-    "Wrappers on the entry to autograd's engine and on `GradScaler.scale`; and only during a pass, "
-    "hooks on its nodes and parameters",
-    "They find when each gradient is complete, and refuse a loss scale.",
+    "Wrappers on the entry to autograd's engine and on `GradScaler.scale`; a global hook before "
+    "`step`; and only during a pass, hooks on its nodes and parameters",
+    "They find when each gradient is complete, and refuse a loss scale or a second optimizer.",
     when="From the first optimizer with that setting",
     wraps={"autograd._engine_run_backward": _updating, "amp.GradScaler.scale": _noting_scale},
+    action=lambda: register_optimizer_step_pre_hook(check_other_step),
     needs=["_C._autograd._get_sequence_nr"],
 )

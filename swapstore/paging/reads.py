@@ -6,6 +6,7 @@ passed the weight's first read, whether or not that read sends it a gradient: it
 """
 
 import threading
+import warnings
 
 from swapstore import internals
 from swapstore.errors import SwapError
@@ -35,8 +36,15 @@ class Watch:
     def note_read(self) -> None:
         if self.is_updated and (internals.in_backward() or local.is_behind):
             raise SwapError(
-                f"update_in_backward has already updated {self.name}, whose old values are still "
-                "needed. Call step() before any other backward pass, or turn the setting off."
+                f"update_in_backward has already updated {self.name}, and its old values are still "
+                "needed, by another pass, a hook or a recomputation. Turn the setting off."
+            )
+        if self.is_updated:
+            warnings.warn(
+                "A weight is used between backward and step(), where update_in_backward has "
+                "already updated it.",
+                RuntimeWarning,
+                stacklevel=1,  # one place, so that it is said once
             )
         times, now = local.reads.setdefault(self, []), internals.next_node_number()
         if len(times) < _MOST_READS and not (times and times[-1] == now):

@@ -6,6 +6,7 @@ is deferred until the outermost section ends, as it is during one of torch's own
 - `atomic` is a short section: one operation, or the store's bookkeeping. Where it waits for a
   drive, Ctrl-C gets through at once, and any other handler after a second.
 - `Postponed` is a long one: an optimizer's step, a save or a load. A second Ctrl-C gets through.
+- `Hold` is the same for a step that spans several calls, and so may never be ended.
 
 A third Ctrl-C gets through anywhere. A handler that runs inside a section cannot use a store.
 """
@@ -14,6 +15,7 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
 import functools
+import math
 import os
 import signal
 import sys
@@ -68,6 +70,8 @@ class _Atomic(threading.local):
 atomic = _Atomic()
 _deferred: dict[int, _Deferred] = {}
 _postponing: dict[int, CodeType] = {}  # by the id of a frame, which is not kept alive
+_holds: dict[int, float] = {}  # by the id of a `Hold`, when it lapses
+_reminders: set[int] = set()  # signals that were sent only to wake the main thread
 _interruptions = 0
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 
@@ -95,6 +99,30 @@ class Postponed:
     __enter__ = begin
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.end()
+
+
+class Hold:
+    """A section that begins now, on any thread."""
+
+    def __init__(self) -> None:
+        self._timer: threading.Timer | None = None
+        _holds[id(self)] = math.inf
+
+    def end_within(self, seconds: float) -> None:
+        _holds[id(self)] = time.monotonic() + seconds
+        self._timer = threading.Timer(seconds, _remind)
+        self._timer.daemon = True
+        with contextlib.suppress(RuntimeError):  # no thread: the next operation runs the handlers
+            self._timer.start()
+
+    def end(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if _holds.pop(id(self), None) and _deferred and not atomic.depth:
+            _run_due(waiting=False)
+
+    def __del__(self) -> None:
         self.end()
 
 
@@ -155,9 +183,12 @@ class _Wrapper(NamedTuple):
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         since, times = time.monotonic(), 1
-        if earlier := _deferred.get(number):
-            since, times = earlier.since, earlier.times + (number == signal.SIGINT)
-        _deferred[number] = _Deferred(self.handler, frame, since, times)
+        if number in _reminders:
+            _reminders.discard(number)
+        else:
+            if earlier := _deferred.get(number):
+                since, times = earlier.since, earlier.times + (number == signal.SIGINT)
+            _deferred[number] = _Deferred(self.handler, frame, since, times)
         if times > 2 or not atomic.depth:
             _run_due(waiting=False)
 
@@ -178,6 +209,7 @@ def _run_due(waiting: bool) -> None:
     if not _on_main_thread():
         return
     postponed = any(_postponing.get(id(frame)) is frame.f_code for frame in _stack())
+    postponed |= time.monotonic() < max(list(_holds.values()), default=0)
     for number, (handler, _, since, times) in list(_deferred.items()):
         overdue = time.monotonic() - since > _PATIENCE_SECONDS
         urgent = waiting and (overdue or times > 1 or handler is signal.default_int_handler)
@@ -209,6 +241,12 @@ def _send_again(thread: int, number: int) -> None:
         signal.pthread_kill(thread, number)
 
 
+def _remind() -> None:
+    for number in list(_deferred)[:1]:
+        _reminders.add(number)
+        _send_again(threading.main_thread().ident or 0, number)
+
+
 def _in_finalizer() -> bool:
     """One of ours, or a weak container's. Those are short, and run all through training."""
     for frame in _stack():
@@ -232,3 +270,4 @@ def _on_main_thread() -> bool:
 
 
 os.register_at_fork(after_in_child=_deferred.clear)
+os.register_at_fork(after_in_child=_holds.clear)

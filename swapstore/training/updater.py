@@ -54,9 +54,10 @@ class Updater:
             factor = 1.0 if self._is_clipped else self._clip(parameters, self.max_norm)
             assert self.norm is not None
             finite, self._is_clipped = math.isfinite(self.norm), False
+            applies = finite or _has_begun(optimizer)
             try:
                 vars(optimizer)[_STEPPING] = True
-                if not (finite or _has_begun(optimizer)):
+                if not applies:
                     skip_step(optimizer, self.norm, expected=self.scaler.is_dynamic)
                 elif isinstance(optimizer, RuleOptimizer):
                     optimizer.step()
@@ -69,8 +70,8 @@ class Updater:
                 vars(optimizer).pop(_STEPPING, None)
             self.scaler.update(overflowed=not finite)
             self._publish(overflowed=not finite)
-            self.was_applied, self.gradients.passes = finite, 0
-        return finite
+            self.was_applied, self.gradients.passes = applies, 0
+        return applies
 
     def restore_scale(self, state: dict[str, float]) -> None:
         self.scaler.load_state_dict(state)

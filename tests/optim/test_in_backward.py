@@ -3,6 +3,10 @@
 import copy
 import functools
 import math
+import signal
+import threading
+import time
+import warnings
 
 import pytest
 import torch
@@ -13,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 from twins import language_model
 
 import swapstore
-from swapstore.optim import passes
+from swapstore.optim import in_backward, passes
 
 NAMED = {"match": "update_in_backward"}
+pytestmark = pytest.mark.filterwarnings("error:A weight is used between")
 
 
 @pytest.fixture(autouse=True)
@@ -302,13 +307,17 @@ def test_what_is_refused_before_any_update(open_store):
     assert_same_weights(model, Net())
 
 
+@pytest.mark.parametrize("paged", [True, False])
 @pytest.mark.parametrize("call", ["plain", "re-entrant"])
-def test_a_second_backward_is_refused_and_loses_nothing(open_store, call):
-    ours, theirs = start(open_store(), call, update_in_backward=True), start(None, call)
+def test_a_second_backward_is_refused_and_loses_nothing(open_store, call, paged):
+    ours = start(open_store() if paged else None, call, update_in_backward=True)
+    theirs = start(None, call)
 
     def again():
+        with warnings.catch_warnings(action="ignore"):
+            loss = ours[0](batch(9))
         with pytest.raises(swapstore.SwapError, **NAMED):
-            ours[0](batch(9)).backward()
+            loss.backward()
 
     train(*ours, after_backward=again)
     train(*theirs)
@@ -347,14 +356,22 @@ def test_a_failed_backward_cannot_be_saved_or_continued(open_store, tmp_path):
     ours, theirs = start(open_store(), update_in_backward=True), start()
     train(*ours, range(1))
     swapstore.save_checkpoint(tmp_path / "saved", *ours)
+    second = ours[0](batch(1))
     with ours[0].layers[9].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
         ours[0](batch(1)).backward()
     save = functools.partial(swapstore.save_checkpoint, tmp_path / "saved", *ours)
-    for action in save, ours[1].step, lambda: ours[0](batch(1)).backward():
+    for action in (
+        save,
+        lambda: swapstore.save_checkpoint(tmp_path / "saved", ours[0]),
+        lambda: swapstore.export_weights(tmp_path / "weights", ours[0]),
+        lambda: copy.deepcopy(ours[1]),
+        ours[1].state_dict,
+        ours[1].step,
+        second.backward,
+    ):
         with pytest.raises(swapstore.SwapError, **NAMED):
             action()
     swapstore.load_checkpoint(tmp_path / "saved", *ours)
-    ours[1].zero_grad()
     train(*ours, range(1, 3))
     train(*theirs)
     assert_same_run(ours, theirs)
@@ -383,3 +400,94 @@ def test_a_gradient_penalty_and_a_closure(open_store):
         return model, optimizer
 
     assert_same_run(run(open_store(), True), run(None, False))
+
+
+def test_zeroed_gradients_keep_an_unused_layer_moving(open_store):
+    def run(store, early):
+        model, optimizer = start(store, update_in_backward=early)
+        for step in range(5):
+            model.layers[step % 3](batch(step)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=step == 3)
+        return model, optimizer
+
+    assert_same_run(run(open_store(), True), run(None, False))
+
+
+def test_what_comes_too_late_after_backward(open_store, tmp_path):
+    ours, theirs = start(open_store(), update_in_backward=True), start()
+    model, optimizer = ours
+
+    def try_each():
+        other = torch.optim.SGD(model.parameters())
+        export = functools.partial(swapstore.export_weights, tmp_path / "weights", model)
+        for action in optimizer.zero_grad, other.step, export:
+            with pytest.raises(swapstore.SwapError, **NAMED):
+                action()
+        with pytest.warns(RuntimeWarning, **NAMED):
+            model.first.weight.sum()
+
+    train(*ours, range(2), try_each)
+    train(*theirs, range(2))
+    assert_same_run(ours, theirs)
+
+
+def test_a_recomputation_never_uses_an_unpaged_weights_new_values():
+    model, _optimizer = start(None, "checkpointed", update_in_backward=True)
+    loss = model(inputs := batch(0).requires_grad_())
+    model(batch(1)).backward()
+    with pytest.raises(swapstore.SwapError, **NAMED):
+        torch.autograd.grad(loss, inputs)
+
+
+def test_an_engine_counts_a_partly_skipped_step(tmp_path):
+    with engine_for(tmp_path, True, gradient_accumulation_steps=1) as engine:
+        engine.module.first.bias.register_hook(lambda gradient: gradient / 0)
+        engine.backward(engine(batch(0)))
+        with pytest.raises(RuntimeError, match="non-finite"):
+            torch.nn.utils.clip_grad_norm_(engine.parameters(), math.inf, error_if_nonfinite=True)
+        with pytest.warns(RuntimeWarning, match="first.bias"):
+            engine.step()
+        assert engine.was_step_applied() and engine.optimizer.skipped_steps == 1
+
+
+def test_interleaving_within_an_engines_one_micro_batch(tmp_path):
+    def run(early):
+        with engine_for(tmp_path, early, gradient_accumulation_steps=1) as engine:
+            model = engine.module
+            swapstore.interleave(model, lambda n: model(batch(n)).backward(), range(2))
+            engine.step()
+            return copy.deepcopy(swapstore.materialize(model))
+
+    assert_same_weights(run(True), run(False))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_ctrl_c_waits_until_the_step_is_whole(open_store, tmp_path, interleaved):
+    def learn(model, optimizer):
+        if interleaved:
+            swapstore.interleave(model, lambda n: model(batch(n)).backward(), range(3))
+        else:
+            model(batch(0)).backward()
+        optimizer.step()
+
+    def interrupt(gradient):
+        if ours[1].state:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    ours, theirs = start(open_store(), update_in_backward=True), start()
+    with ours[0].layers[9].weight.register_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        learn(*ours)
+    swapstore.save_checkpoint(tmp_path / "saved", *ours)
+    learn(*theirs)
+    assert_same_run(ours, theirs)
+
+
+def test_a_signal_does_not_wait_for_a_step_that_never_comes(open_store, monkeypatch):
+    monkeypatch.setattr(in_backward, "_SECONDS_TO_STEP", 0.5)
+    model, _optimizer = start(open_store(), update_in_backward=True)
+    model.first.weight.register_hook(lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        model(batch(0)).backward()
+        time.sleep(60)
+    assert_none_held(model)
