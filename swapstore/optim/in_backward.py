@@ -62,6 +62,7 @@ class EarlyStep:
     def __init__(self, optimizer: RuleOptimizer) -> None:
         self.applied: dict[Tensor, Squares] = {}
         self.has_failed = False
+        self.spoilt: list[Tensor] = []  # with gradients that a resumed run must not add to
         self._settings = _settings_of(optimizer)
         self._watches: list[Watch] = []
         self._skipped: list[str] = []
@@ -91,9 +92,12 @@ class EarlyStep:
                     watch.is_updated = True
                     self._watches.append(watch)
 
-    def end_backward(self, has_failed: bool = False) -> None:
-        self.has_failed = has_failed
-        self._hold.end() if has_failed else self._hold.end_within(_SECONDS_TO_STEP)
+    def end_backward(self) -> None:
+        self._hold.end_within(_SECONDS_TO_STEP)
+
+    def fail(self, parameters: Iterable[Tensor]) -> None:
+        self.has_failed, self.spoilt = True, list(parameters)
+        self._hold.end()
 
     def raise_if_failed(self) -> None:
         if self.has_failed:
@@ -162,6 +166,8 @@ class InBackward:
     def reset(self) -> None:
         step, self.step = self.step, None
         if step:
+            for parameter in step.spoilt:
+                parameter.grad = None
             step.end()
 
 

@@ -111,9 +111,7 @@ class _Pass:
             self._finish()
         except BaseException:
             if self._step and self._optimizer in unfinished_steps:
-                for parameter in self._groups:  # a run that resumes must not add to them
-                    parameter.grad = None
-                self._step.end_backward(has_failed=True)
+                self._step.fail(self._groups)
             elif self._step:
                 self._optimizer._in_backward.reset()
             raise

@@ -472,10 +472,11 @@ def test_ctrl_c_waits_until_the_step_is_whole(open_store, tmp_path, interleaved)
         optimizer.step()
 
     def interrupt(gradient):
-        if ours[1].state:
+        if ours[1].state and not sent:
+            sent.append(True)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    ours, theirs = start(open_store(), update_in_backward=True), start()
+    ours, theirs, sent = start(open_store(), update_in_backward=True), start(), []
     with ours[0].layers[9].weight.register_hook(interrupt), pytest.raises(KeyboardInterrupt):
         learn(*ours)
     swapstore.save_checkpoint(tmp_path / "saved", *ours)
@@ -489,5 +490,16 @@ def test_a_signal_does_not_wait_for_a_step_that_never_comes(open_store, monkeypa
     model.first.weight.register_hook(lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         model(batch(0)).backward()
-        time.sleep(60)
+        time.sleep(20)
     assert_none_held(model)
+
+
+def test_a_cancelled_micro_batch_fails_the_step_and_holds_no_signal(open_store):
+    model, optimizer = start(open_store(), update_in_backward=True)
+    model.layers[3].weight.register_hook(lambda _: 1 / 0 if optimizer.state else None)
+    with pytest.raises(ZeroDivisionError):
+        swapstore.interleave(model, lambda n: model(batch(n)).backward(), range(3))
+    with pytest.raises(swapstore.SwapError, match="backward pass failed"):
+        optimizer.step()
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)

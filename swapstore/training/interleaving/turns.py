@@ -72,6 +72,8 @@ class Task:
     def cancel(self) -> None:
         self._is_cancelled = True
         self._await_baton()  # a second Ctrl-C may have come in its turn
+
+    def unwind(self) -> None:
         if self.is_started and not self.is_done:
             with contextlib.suppress(_Cancelled, Exception):
                 self.take_turn()
@@ -126,6 +128,8 @@ def take_turns(tasks: Sequence[Task], in_sequence: Callable[[], bool]) -> None:
     finally:
         for task in tasks:
             task.cancel()
+        for task in tasks:  # only now is none running
+            task.unwind()
 
 
 def _always() -> bool:
