@@ -8,6 +8,7 @@
 #   make sanitize     run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
 #   make soak         train on a faulty simulated disk for ten minutes; ARGS=--help
 #   make bench        measure beside the peers, and rewrite docs/performance.md; ARGS=--help
+#   make learning     compare the losses at each state_bits, and rewrite docs/learning.md
 #   make lint         check style, types, layers and the C
 #   make clean        remove what was built, but keep the virtual environment
 
@@ -31,7 +32,7 @@ SOURCES += $(sort $(dir $(wildcard native/*/*.c)))
 EXTENSIONS := $(wildcard swapstore/aio/_native*.so swapstore/kernels/_native*.so)
 IF_UNBUILT := $(if $(word 2,$(EXTENSIONS)),,unbuilt)
 
-.PHONY: demo test test-all test-lowest test-gpu sanitize soak bench lint clean system unbuilt
+.PHONY: demo test test-all test-lowest test-gpu sanitize soak bench learning lint clean system unbuilt
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-hf
@@ -66,6 +67,9 @@ bench: $(VENV)/.installed-bench
 	@sh scripts/system-packages.sh $(BIN)/python bench
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest bench -o pythonpath=bench
 	$(BIN)/python bench/compare.py $(ARGS)
+
+learning: $(VENV)/.installed-bench
+	$(BIN)/python bench/learning.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
