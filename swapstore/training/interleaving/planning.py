@@ -38,7 +38,7 @@ Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
 _MOST_CALLS = 32  # in a group
-_SPARE_BYTES = 64 * MIB  # that waiting calls may hold, however small a micro-batch is
+_SPARE_BYTES = 128 * MIB  # that waiting calls may hold, however small a micro-batch is
 _STAGES_IN_CACHE = 16
 
 _running = threading.Lock()  # the hooks and the random generators are the whole process's
