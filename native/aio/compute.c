@@ -29,7 +29,7 @@ static uint64_t check_pages(const struct sw_operand *operand, char *memory, uint
         uint32_t *sum = (uint32_t *)operand->sums + at / page_size;
         char *page = memory + (at - base);
         size_t size = MIN(page_size, pages.to - at);
-        if (!verifying)
+        if (!verifying || (operand->flags & SW_FILE && !*sum))
             *sum = sw_checksum(page, size);
         else if (!*sum)
             memset(page, 0, size);

@@ -92,6 +92,10 @@ static struct job_list *queue_of(struct sw_pipeline *pipeline, const struct sw_j
 /* Where byte `at` of an operand lies on disk. */
 static uint64_t locate(const struct sw_settings *settings, const struct sw_operand *operand,
                        uint64_t at, uint32_t *drive) {
+    if (operand->flags & SW_FILE) {
+        *drive = SW_NO_DRIVE;
+        return operand->origin + at;
+    }
     uint64_t place = ((const uint64_t *)operand->places)[at / settings->request_size];
     *drive = (uint32_t)(place >> SW_DRIVE_SHIFT);
     return (place & ((1ull << SW_DRIVE_SHIFT) - 1)) + at % settings->request_size;
@@ -146,19 +150,22 @@ static bool request(struct sw_pipeline *pipeline, struct chunk *chunk, uint32_t 
         struct sw_range pages = sw_pages_of(job, operand, chunk->first, chunk->end,
                                             settings->page_size, stage == SW_READ);
         uint64_t from = pages.from, to = pages.to;
+        bool in_file = operand->flags & SW_FILE;
         if (!(operand->flags & stage) || from == to ||
-            (stage == SW_READ && !ever_written(operand, from, to, settings->page_size)))
+            (stage == SW_READ && !in_file && !ever_written(operand, from, to, settings->page_size)))
             continue;
         struct transfer *transfer = &chunk->transfers[i];
         uint64_t offset = locate(settings, operand, from, &transfer->drive);
+        uint64_t length = (to - from + settings->alignment - 1) & -(uint64_t)settings->alignment;
         transfer->chunk = chunk;
         transfer->request = (struct sw_request){
-            .fd = settings->fds[transfer->drive],
+            .fd = in_file ? operand->fd : settings->fds[transfer->drive],
             .write = stage == SW_WRITE,
             .urgent = job->urgent,
             .buffer = chunk->memory[i],
             .offset = offset,
-            .length = (to - from + settings->alignment - 1) & ~(uint64_t)(settings->alignment - 1),
+            .length = length,
+            .needed = in_file ? to - from : length,
         };
         *(batch->head ? &batch->tail->next : &batch->head) = &transfer->request;
         batch->tail = &transfer->request;
@@ -310,7 +317,7 @@ static void *run_worker(void *argument) {
 
         struct batch batch = {0};
         pthread_mutex_lock(&pipeline->lock);
-        if (chunk->job->kernel)
+        if (chunk->job->kernel && !(chunk->job->operands[0].flags & SW_FILE))
             pipeline->counters.kernel_ns += elapsed;
         if (bad_operand >= 0)
             fail(pipeline, chunk->job, -EBADMSG, (unsigned)bad_operand, bad_at, false);

@@ -22,13 +22,17 @@
 
 /* cffi: begin */
 enum { SW_MAX_DRIVES = 64, SW_DRIVE_SHIFT = 56 };
+enum { SW_NO_DRIVE = SW_MAX_DRIVES }; /* under which operands with SW_FILE are counted */
 /* Two operands can share a staging buffer, so the fewest buffers serve any job. */
 enum { SW_MIN_STAGING_SLOTS = 6, SW_MAX_OPERANDS = 12 };
 
 enum {
     SW_READ = 1, /* read and verify first; a page whose checksum is 0 holds zeros instead */
     SW_SUM = 2,  /* note the checksums after the kernel */
-    SW_WRITE = 4 /* write last */
+    SW_WRITE = 4, /* write last */
+    /* With SW_READ: the operand is a stretch of `fd`, which may end with the file. A page whose
+     * checksum is 0 has not been read before, and gets its checksum now. */
+    SW_FILE = 8
 };
 
 struct sw_operand {
@@ -40,6 +44,8 @@ struct sw_operand {
      * operand may have any width up to a page, if it has memory and no flags. */
     uint32_t width, block;
     uint32_t flags;
+    int32_t fd;      /* with SW_FILE, in place of `places` */
+    uint64_t origin; /* the aligned offset in `fd` of the operand's first byte */
 };
 
 /* Called from several threads at once; `operands` point at element `first`, which starts a block
@@ -85,12 +91,12 @@ enum { SW_LATENCY_BUCKETS = 18, SW_LEAST_LATENCY_NS = 64000 };
 /* May be read at any time. All but `requests_in_flight` only ever grow. */
 struct sw_counters {
     uint64_t events; /* jobs finished, plus calls of sw_pipeline_wake */
-    uint64_t read_bytes[SW_MAX_DRIVES], written_bytes[SW_MAX_DRIVES];
+    uint64_t read_bytes[SW_MAX_DRIVES + 1], written_bytes[SW_MAX_DRIVES];
     uint64_t requests, requests_in_flight;
     /* Of reads and of writes. Each bucket ends at twice the time of the last; the last, never. */
     uint64_t latencies[2][SW_LATENCY_BUCKETS], latency_ns[2];
     uint64_t disk_busy_ns; /* with a request outstanding */
-    uint64_t kernel_ns;    /* workers' time on jobs that have a kernel, summed */
+    uint64_t kernel_ns;    /* workers' time on jobs that have a kernel and no file, summed */
 };
 
 struct sw_pipeline;

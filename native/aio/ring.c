@@ -77,11 +77,13 @@ static bool advance(const struct sw_ring *ring, struct sw_request *request, int6
         request->error = (int)result;
         return true;
     }
+    if (result > 0 && request->moved + (uint64_t)result >= request->needed) {
+        request->moved += (uint64_t)result;
+        return true;
+    }
     /* Direct I/O can only resume at an aligned offset. */
     uint64_t progress = result < 0 ? 0 : (uint64_t)result - (uint64_t)result % ring->alignment;
     request->moved += progress;
-    if (request->moved >= request->length)
-        return true;
     request->fruitless = progress ? 0 : request->fruitless + 1;
     if (result != 0 && request->fruitless < MAX_FRUITLESS)
         return false;

@@ -19,6 +19,7 @@ struct sw_request {
     char *buffer;
     uint64_t offset;
     uint64_t length;
+    uint64_t needed; /* the file may end after this much of it */
     int error; /* 0, or a negative errno; -ENODATA means that the file ended early */
     struct sw_request *next;
 

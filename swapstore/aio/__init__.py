@@ -5,10 +5,12 @@ from swapstore.aio.files import SwapFile
 from swapstore.aio.openmp import await_input
 from swapstore.aio.pipeline import (
     DRIVE_SHIFT,
+    FILE,
     LEAST_LATENCY_SECONDS,
     MAX_DRIVES,
     MAX_OPERANDS,
     MIN_STAGING_SLOTS,
+    NO_DRIVE,
     READ,
     SUM,
     WRITE,
@@ -23,10 +25,12 @@ from swapstore.aio.pipeline import (
 
 __all__ = [
     "DRIVE_SHIFT",
+    "FILE",
     "LEAST_LATENCY_SECONDS",
     "MAX_DRIVES",
     "MAX_OPERANDS",
     "MIN_STAGING_SLOTS",
+    "NO_DRIVE",
     "READ",
     "SUM",
     "WRITE",

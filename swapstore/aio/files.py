@@ -114,6 +114,15 @@ def _create_nameless(folder: Path) -> int:
     return fd
 
 
+def reopen_for_reading(fd: int, alignment: int) -> int:
+    """Another descriptor of the same file, even a deleted one. It reads past the page cache if the
+    file system can do that at this alignment."""
+    own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)  # a duplicate would share the flag
+    if lib.sw_direct_alignment(own) <= alignment:
+        bypass_page_cache(own)
+    return own
+
+
 def bypass_page_cache(fd: int) -> bool:
     try:
         fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)

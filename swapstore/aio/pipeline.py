@@ -20,6 +20,8 @@ from swapstore.threads import THREAD_ADVICE
 READ: int = lib.SW_READ
 SUM: int = lib.SW_SUM
 WRITE: int = lib.SW_WRITE
+FILE: int = lib.SW_FILE
+NO_DRIVE: int = lib.SW_NO_DRIVE
 MAX_OPERANDS: int = lib.SW_MAX_OPERANDS
 MIN_STAGING_SLOTS: int = lib.SW_MIN_STAGING_SLOTS
 MAX_DRIVES: int = lib.SW_MAX_DRIVES
@@ -30,8 +32,9 @@ LEAST_LATENCY_SECONDS: float = lib.SW_LEAST_LATENCY_NS / 1e9
 LIBAIO_NAMES = ["libaio.so.1", "libaio.so.1t64"]
 _REAP_BATCH = 256
 
-# A struct sw_operand: the addresses of memory, places and sums; then width, block and flags.
-Operand = tuple[int, int, int, int, int, int]
+# A struct sw_operand: the addresses of memory, places and sums; then width, block and flags; and
+# with `FILE`, the descriptor and the origin.
+Operand = tuple[int, ...]
 Job = Any
 
 

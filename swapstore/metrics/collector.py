@@ -41,6 +41,7 @@ _OF_DRIVES = {
     "disk_used_bytes": "Swap space in use.",
     "disk_limit_bytes": "Swap space in use, plus the room that the file system has left.",
 }
+_IN_PLACE = "in place"  # stands for the drive of models' own files; any other is a full path
 
 # A closed store's label is used again, which keeps the set of labels small.
 _labels: WeakKeyDictionary[Blocks, int] = WeakKeyDictionary()
@@ -98,6 +99,8 @@ def _by_drive(stats: Stats) -> dict[str, Counter[str]]:
         values["written_bytes_total"][path] += drive.written_bytes
         values["disk_used_bytes"][path] += drive.disk_bytes
         values["disk_limit_bytes"][path] = values["disk_used_bytes"][path] + drive.free_bytes
+    if stats.in_place_read_bytes:
+        values["read_bytes_total"][_IN_PLACE] = stats.in_place_read_bytes
     return values
 
 

@@ -17,6 +17,7 @@ from swapstore.service.connection import Connection, Lane
 from swapstore.sizes import round_up
 from swapstore.store import Access, Stats, Store, Update, signals
 from swapstore.store.protocol import FORKED, open_stores
+from swapstore.store.sources import Span
 
 _PREFETCHED_AT_ONCE = 256
 
@@ -50,7 +51,7 @@ class RemoteLease:
         self.offsets: list[int] | None = None  # while it is held
         self.sums: array[int] | None = None
 
-    def request(self, request: m.Lease | m.Copy) -> m.Done:
+    def request(self, request: m.Lease | m.LeaseSlice | m.Copy) -> m.Done:
         connection = self._connection
         self._lane = connection.take_lane()
         connection.leases.add(self._number)
@@ -124,6 +125,20 @@ class RemoteBlocks:
         self._notes.append(m.Allocate(block.number, nbytes, m.as_text(name), m.as_text(group)))
         return block
 
+    def allocate_in_place(self, nbytes: int, name: str, spans: Sequence[Span]) -> RemoteBlock:
+        files = list(dict.fromkeys(span.file for span in spans))
+        request = m.AllocateInPlace(
+            next(self._numbers),
+            nbytes,
+            m.as_text(name),
+            [(m.as_text(file.path), *file.stamp) for file in files],
+            [(files.index(file), offset, length) for file, offset, length in spans],
+        )
+        with self._connection.lane() as lane:
+            self._connection.ask(lane, request, fds=[file.fd for file in files])
+        footprint = round_up(nbytes, self.geometry.alignment)
+        return RemoteBlock(request.block, nbytes, name, footprint, self._connection, blank=False)
+
     def free(self, block: RemoteBlock) -> None:
         if not self._connection.closed_because:  # as it is by the time that Python is ending
             self._notes.append(m.Free(block.number))
@@ -146,6 +161,15 @@ class RemoteBlocks:
         for block in accesses:
             block.blank = False
         return lease
+
+    def lease_slice(
+        self, block: RemoteBlock, count: int, indices: Sequence[int]
+    ) -> RemoteLease | None:
+        if count > m.MAX_SLICES:
+            return None
+        lease = RemoteLease(self._connection, number := next(self._numbers))
+        done = lease.request(m.LeaseSlice(number, block.number, count, list(indices)))
+        return None if done.offsets is None else lease
 
     def prefetch(self, blocks: Iterable[RemoteBlock]) -> None:
         numbers = [block.number for block in blocks]

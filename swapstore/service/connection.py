@@ -7,10 +7,11 @@ import mmap
 import os
 import queue
 import select
+import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -96,14 +97,16 @@ class Connection:
         finally:
             self.give_back(lane)
 
-    def ask(self, lane: Lane, request: m.Request, undo: m.Note | None = None) -> m.Done:
+    def ask(
+        self, lane: Lane, request: m.Request, undo: m.Note | None = None, fds: Sequence[int] = ()
+    ) -> m.Done:
         """If it is interrupted and a lease is granted all the same, `undo` is noted."""
         self._await_orphans()
         reply = interruption = None
         started = time.perf_counter()
         try:
             with self._talking():
-                self._send(lane, request)
+                self._send(lane, request, fds)
                 try:
                     if not lane.replies.poll(_QUICK_MS):
                         self._stall(lane)
@@ -200,7 +203,7 @@ class Connection:
             with contextlib.suppress(ValueError):
                 self._orphans.remove(orphan)
 
-    def _send(self, lane: Lane, request: m.Request | None) -> None:
+    def _send(self, lane: Lane, request: m.Request | None, fds: Sequence[int] = ()) -> None:
         notes, frames = self.notes, []
         with self._numbering:
             taken = [notes.popleft() for _ in range(len(notes))]
@@ -208,7 +211,10 @@ class Connection:
                 frames.append(m.framed(m.Batch(next(self._numbers), taken[:_MAX_NOTES], None)))
                 del taken[:_MAX_NOTES]
             frames.append(m.framed(m.Batch(next(self._numbers), taken, request)))
-        lane.channel.socket.sendall(b"".join(frames))
+        data = b"".join(frames)
+        if fds:
+            data = data[socket.send_fds(lane.channel.socket, [data[:1]], fds) :]
+        lane.channel.socket.sendall(data)
 
     def _stall(self, lane: Lane) -> None:
         with stall_label():

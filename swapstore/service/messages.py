@@ -15,11 +15,12 @@ from msgspec import Meta
 from swapstore.aio import MAX_OPERANDS, Geometry
 from swapstore.store import Access, Stats
 
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 16 << 20
 MAX_HELLO_BYTES = 1024
 MAX_TEXT = 300
 MAX_LANES = 64
+MAX_SLICES = 1 << 16
 BEAT_SECONDS = 0.25
 LENGTH = struct.Struct("<I")
 
@@ -97,6 +98,23 @@ class Lease(Message):
     lasting: bool
 
 
+class LeaseSlice(Message):
+    lease: Number
+    block: Number
+    count: Annotated[int, Meta(ge=1, le=MAX_SLICES)]
+    indices: Annotated[list[Number], Meta(min_length=1, max_length=MAX_SLICES)]
+
+
+class AllocateInPlace(Message):
+    """It comes with a descriptor for each of `files`."""
+
+    block: Number
+    nbytes: Number
+    name: Text
+    files: list[tuple[Text, int, int]]  # the path, for messages; the size and the mtime
+    spans: list[tuple[Number, Number, Number]]  # an index into `files`, an offset and a length
+
+
 class Copy(Message):
     """Asks for a lease to copy through. Without one, the bytes go by way of `Stream`."""
 
@@ -156,7 +174,18 @@ class Done(Message):
 
 
 Note = Allocate | Rename | Clear | Free | Prefetch | Release | SkippedStep
-Request = Lease | Copy | Stream | Update | MarkFailed | ClearIfLost | Finish | Count
+Request = (
+    Lease
+    | LeaseSlice
+    | AllocateInPlace
+    | Copy
+    | Stream
+    | Update
+    | MarkFailed
+    | ClearIfLost
+    | Finish
+    | Count
+)
 
 
 class Batch(msgspec.Struct, array_like=True, forbid_unknown_fields=True):

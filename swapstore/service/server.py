@@ -222,18 +222,23 @@ class Server:
             address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
             channel.socket.settimeout(None)
             while True:
-                batch = m.batches.decode(channel.receive(m.MAX_BYTES))
+                batch = m.batches.decode(channel.receive(m.MAX_BYTES, with_file=True))
                 client.session.take_notes(batch)
                 if batch.request is not None:
-                    channel.socket.sendall(m.framed(self._answer(client, batch.request, address)))
+                    reply = self._answer(client, batch.request, address, channel.files)
+                    channel.close_files()
+                    channel.socket.sendall(m.framed(reply))
         finally:
+            channel.close_files()
             client.drop(sparing=channel)  # it cannot go on without one of its batches
 
-    def _answer(self, client: _Client, request: m.Request, buffer: int) -> m.Done | m.Failure:
+    def _answer(
+        self, client: _Client, request: m.Request, buffer: int, fds: list[int]
+    ) -> m.Done | m.Failure:
         monitor = self._store.monitor
         before = monitor.stall_seconds
         try:
-            done = client.session.answer(request, buffer, self._buffer_bytes)
+            done = client.session.answer(request, buffer, self._buffer_bytes, fds)
             done.stalled = monitor.stall_seconds > before
             return done
         except SwapError as error:

@@ -20,6 +20,7 @@ from swapstore.sizes import MIB, format_size
 from swapstore.store import BlockStore, Update
 from swapstore.store.blocks import Block, Segment
 from swapstore.store.lease import Lease
+from swapstore.store.sources import OpenFile, Span
 
 _MAX_BLOCKS = 1 << 20
 _MAX_LEASES = 1 << 14
@@ -71,8 +72,8 @@ class Session:
             self._next_batch += 1
             self._turn.notify_all()
 
-    def answer(self, request: m.Request, buffer: int, buffer_bytes: int) -> m.Done:
-        """May wait. `buffer` is the address of the lane's."""
+    def answer(self, request: m.Request, buffer: int, buffer_bytes: int, fds: list[int]) -> m.Done:
+        """May wait. `buffer` is the address of the lane's, and `fds` came with the request."""
         store = self._store
         match request:
             case m.Lease():
@@ -85,6 +86,11 @@ class Session:
                         lease = store.lease(accesses, request.lasting)
                         numbers = [number for number, _ in request.accesses]
                         return self._hold(request.lease, _Held(lease, request.lasting, numbers))
+            case m.LeaseSlice():
+                with self._using([request.block]) as (block,):
+                    return self._lease_slice(request, block)
+            case m.AllocateInPlace():
+                self._allocate_in_place(request, fds)
             case m.Copy():
                 with self._using([request.block]) as (block,):
                     return self._lease_for_copying(request, block)
@@ -158,10 +164,7 @@ class Session:
                 self._let_go([], number)
 
     def _allocate(self, note: m.Allocate) -> None:
-        known = note.block in self._blocks or note.block in self._refused
-        _require(not (known or note.block in self._doomed), "a block's number twice")
-        _require(len(self._blocks) + len(self._refused) < _MAX_BLOCKS, "too many blocks")
-        if self._stored + note.nbytes > self._limits.stored:
+        if not self._has_room(note):
             self._refused[note.block] = note.nbytes
             return
         if len(self._groups) < _MAX_GROUPS:
@@ -171,12 +174,31 @@ class Session:
         self._blocks[note.block] = block
         self._stored += block.nbytes
 
+    def _allocate_in_place(self, request: m.AllocateInPlace, fds: list[int]) -> None:
+        spans = _spans_for(request, fds)
+        _require(bool(self._store.folders), "a block in place, in a store without drives")
+        with self._turn:
+            if not self._has_room(request):
+                raise self._over_limit(request.nbytes)
+            block = self._store.allocate_in_place(request.nbytes, request.name, spans, self._tenant)
+            self._blocks[request.block] = block
+            self._stored += block.nbytes
+
+    def _has_room(self, new: m.Allocate | m.AllocateInPlace) -> bool:
+        known = new.block in self._blocks or new.block in self._refused
+        _require(not (known or new.block in self._doomed), "a block's number twice")
+        _require(len(self._blocks) + len(self._refused) < _MAX_BLOCKS, "too many blocks")
+        return self._stored + new.nbytes <= self._limits.stored
+
+    def _over_limit(self, nbytes: int) -> StorageError:
+        return StorageError(
+            f"Cannot store another {format_size(nbytes)}: the service allows "
+            f"each client {format_size(self._limits.stored)}. Raise its --client-limit."
+        )
+
     def _block(self, number: int) -> Block:
         if number in self._refused:
-            raise StorageError(
-                f"Cannot store another {format_size(self._refused[number])}: the service allows "
-                f"each client {format_size(self._limits.stored)}. Raise its --client-limit."
-            )
+            raise self._over_limit(self._refused[number])
         _require(number in self._blocks, f"the unknown block {number}")
         return self._blocks[number]
 
@@ -242,6 +264,19 @@ class Session:
                 return self._hold(request.lease, _Held(lease, False, [request.block]))
         return m.Done()
 
+    def _lease_slice(self, request: m.LeaseSlice, block: Block) -> m.Done:
+        count, indices = request.count, request.indices
+        _require(max(indices) < count and not block.nbytes % count, "a bad slice")
+        if block.nbytes // count > self._limits.leased:
+            return m.Done()
+        lease = self._store.lease_slice(block, count, indices)
+        with self._turn:  # only now is it known whether the slice or the whole block is pinned
+            if lease and self._leased_bytes + lease.segments[0].size <= self._limits.leased:
+                return self._hold(request.lease, _Held(lease, False, [request.block]))
+        if lease:
+            lease.__exit__(None, None, None)
+        return m.Done()
+
     def _hold(self, number: int, held: _Held) -> m.Done:
         with self._turn:
             if self._ended or number in self._leases or len(self._leases) >= _MAX_LEASES:
@@ -297,6 +332,19 @@ def _updates_for(request: m.Update, blocks: Iterator[Block]) -> list[Update]:
     except (ArithmeticError, LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise ProtocolError(f"an impossible update ({error!r:.200})") from None
     return updates
+
+
+def _spans_for(request: m.AllocateInPlace, fds: list[int]) -> list[Span]:
+    if len(fds) < len(request.files):
+        raise StorageError(
+            f"The service cannot open the files of {request.name}. "
+            "Raise its limit on open files, or use in_place=False."
+        )
+    files = [OpenFile(fds.pop(0), path, (size, mtime)) for path, size, mtime in request.files]
+    _require(all(file.is_regular for file in files), "something other than a file")
+    _require(all(index < len(files) and size for index, _, size in request.spans), "a bad span")
+    _require(0 < sum(size for *_, size in request.spans) <= request.nbytes, "too long a span")
+    return [Span(files[index], offset, size) for index, offset, size in request.spans]
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from swapstore import paths
 from swapstore.errors import ConfigError
 from swapstore.service.messages import LENGTH
+from swapstore.store.sources import MAX_FILES
 
 _MAX_ADDRESS = 107
 _CREDENTIALS = struct.Struct("iII")
@@ -48,6 +49,10 @@ class Channel:
         del self._received[:end]
         return body
 
+    def close_files(self) -> None:
+        while self.files:
+            os.close(self.files.pop())
+
     def hang_up(self) -> None:
         """Wakes whichever thread is waiting on it."""
         with contextlib.suppress(OSError):
@@ -56,10 +61,12 @@ class Channel:
     def _fill(self, count: int, with_file: bool) -> None:
         while len(self._received) < count:
             if with_file:
-                data, files, _, _ = socket.recv_fds(self.socket, _CHUNK, 1)
+                data, files, _, _ = socket.recv_fds(self.socket, _CHUNK, MAX_FILES)
                 for fd in files:
                     os.set_inheritable(fd, False)
                 self.files += files
+                if len(self.files) > MAX_FILES:
+                    raise ProtocolError("more descriptors than any message needs")
             else:
                 data = self.socket.recv(_CHUNK)
             if not data:

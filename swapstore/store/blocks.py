@@ -18,6 +18,7 @@ from swapstore.store.ranges import Range, Ranges
 
 if TYPE_CHECKING:
     from swapstore.store.residency import Claim
+    from swapstore.store.sources import Source
     from swapstore.store.tenants import Tenant
     from swapstore.store.updates import Update
 
@@ -63,6 +64,10 @@ class Segment(Tracked):
     extents: list[Range[Segment]] = field(default_factory=list)
     places: array[int] | None = None
     unreadable: bool = False  # the last read failed
+    source: Source | None = None  # where it is read from instead, until it is first written out
+
+    slices: dict[int, Block] | None = None  # read-only copies of its parts, by index
+    slice_of: tuple[Segment, int] | None = None  # what it is such a copy of, and from which byte
 
     def operand(self, address: int, flags: int, width: int = 1, block: int = 1) -> Operand:
         places = self.places.buffer_info()[0] if self.places else 0
@@ -71,6 +76,7 @@ class Segment(Tracked):
     def forget_contents(self) -> None:
         self.sums = array("I", bytes(4 * len(self.sums)))
         self.filled = self.dirty = self.summed = self.unreadable = False
+        self.source = None
 
     def raise_failure(self) -> None:
         """Reports the last failure once, so that the next call tries again."""

@@ -9,7 +9,7 @@ import ctypes
 import os
 from collections.abc import Hashable, Iterable, Sequence
 
-from swapstore.aio import MAX_DRIVES, Kernel, Pipeline, SwapFile, copy_and_checksum
+from swapstore.aio import MAX_DRIVES, NO_DRIVE, Kernel, Pipeline, SwapFile, copy_and_checksum
 from swapstore.aio.files import MIN_ALIGNMENT
 from swapstore.errors import ConfigError, StorageError
 from swapstore.store import signals
@@ -29,7 +29,10 @@ from swapstore.store.monitor import Monitor
 from swapstore.store.protocol import FORKED, open_stores
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
+from swapstore.store.slices import Slicer
+from swapstore.store.sources import Sources, Span
 from swapstore.store.stats import DriveStats, Latencies, Stats
+from swapstore.store.streams import Streams
 from swapstore.store.tenants import Tenant
 from swapstore.store.updates import Update, UpdateRunner, merge_small
 
@@ -75,8 +78,9 @@ class BlockStore:
         window = prefetch_window(self.capacity, len(files))
         update_window = max(3 * staging, 4 * workers * geometry.request_size)
         pipeline, drives = self.pipeline, self.drives
+        streams = Streams(pipeline, drives, geometry)
         self._residency = residency = Residency(
-            self.address, self.capacity, pipeline, drives, geometry.padding
+            self.address, self.capacity, pipeline, drives, streams, geometry.padding
         )
         self._runner = runner = UpdateRunner(
             residency, pipeline, drives, window, self._free_or_clear
@@ -85,8 +89,10 @@ class BlockStore:
         self.monitor = monitor = Monitor(pipeline, lambda: self.demand.advance())
         self.demand = Demand(monitor, pipeline, residency, runner, scheduler, self.budget)
         self._lessor = Lessor(
-            monitor, pipeline, self.demand, residency, runner, scheduler, drives, geometry
+            monitor, streams, self.demand, residency, runner, scheduler, drives, geometry
         )
+        self._slicer = Slicer(monitor, self.demand, residency, scheduler, self._lessor, alignment)
+        self._sources = Sources(geometry)
         self._blocks: set[Block] = set()
         self._skipped_steps = 0
         self._tenant = None if shared else self.admit()
@@ -127,12 +133,20 @@ class BlockStore:
     ) -> Block:
         """A block of zeros, which takes no room until it is used. Small blocks of one `group`
         are packed together, so a group should be used together."""
-        tenant = tenant or self._tenant
-        assert tenant
         with self.monitor:
-            block = tenant.packer.create(max(1, nbytes), name, group)
-            self._blocks.add(block)
-            tenant.forecast.block_count += 1
+            return self._create(nbytes, name, group, tenant, alone=False)
+
+    def allocate_in_place(
+        self, nbytes: int, name: str, spans: Sequence[Span], tenant: Tenant | None = None
+    ) -> Block:
+        """A block that is these spans of files, and then zeros. It is read from the files until it
+        is first changed, which moves it to swap. The store must have drives."""
+        assert self.drives.files and 0 < sum(span.nbytes for span in spans) <= nbytes
+        source = self._sources.create(spans)
+        with self.monitor:
+            block = self._create(nbytes, name, "", tenant, alone=True)
+            block.segment.source = source
+            block.set_blank(False)
             return block
 
     def free(self, block: Block) -> None:
@@ -165,6 +179,12 @@ class BlockStore:
         and hold it within `signals.atomic`, since a handler might."""
         with self.monitor:
             return self._lessor.lease(accesses, lasting)
+
+    def lease_slice(self, block: Block, count: int, indices: Sequence[int]) -> Lease | None:
+        """Leases for reading the first of `indices`, among `count` equal slices of the block, and
+        starts to fetch the others. Only a slice has to fit in the pool. None says to `read` it."""
+        with self.monitor:
+            return self._slicer.lease(block, count, indices)
 
     def prefetch(self, blocks: Iterable[Block]) -> None:
         with self.monitor:
@@ -229,6 +249,8 @@ class BlockStore:
             self.demand.finish_all(list(dict.fromkeys(b.update for b in blocks if b.update)))
             for block in blocks:
                 block.raise_if_damaged()
+                if block.segment.source:
+                    self._lessor.move_to_swap(block)
             if self.drives.files:
                 self._runner.reserve(updates)
             else:
@@ -292,10 +314,13 @@ class BlockStore:
                 for i, folder in enumerate(self.folders)
             )
             stored = [block for block in self._blocks if not block.blank]
+            slices = [s for block in stored for s in (block.segment.slices or {}).values()]
+            in_place = counters.read_bytes[NO_DRIVE]
             return Stats(
-                read_bytes=sum(drive.read_bytes for drive in drives),
+                read_bytes=sum(drive.read_bytes for drive in drives) + in_place,
+                in_place_read_bytes=in_place,
                 written_bytes=sum(drive.written_bytes for drive in drives),
-                resident_bytes=sum(block.nbytes for block in stored if block.segment.filled),
+                resident_bytes=sum(b.nbytes for b in stored + slices if b.segment.filled),
                 stored_bytes=sum(block.nbytes for block in stored),
                 stall_seconds=self.monitor.stall_seconds,
                 host_memory=self.budget,
@@ -330,8 +355,20 @@ class BlockStore:
     def _release(self) -> None:
         self.pipeline.stop()
         self.arena.release()
+        for block in self._blocks:
+            block.segment.source = None  # which closes the files
         for file in self.drives.files:
             file.close()
+
+    def _create(
+        self, nbytes: int, name: str, group: str, tenant: Tenant | None, alone: bool
+    ) -> Block:
+        tenant = tenant or self._tenant
+        assert tenant
+        block = tenant.packer.create(max(1, nbytes), name, group, alone)
+        self._blocks.add(block)
+        tenant.forecast.block_count += 1
+        return block
 
     def _blocks_of(self, tenant: Tenant | None) -> list[Block]:
         return [block for block in self._blocks if tenant in (None, block.segment.tenant)]
@@ -349,6 +386,7 @@ class BlockStore:
     def _free_or_clear(self, block: Block) -> None:
         block.set_blank(True)
         block.damage = block.companions = None
+        self._residency.drop_slices(block.segment)
         if block.after_update is AfterUpdate.FREE:
             block.segment.tenant.packer.remove(block)
             self._blocks.remove(block)

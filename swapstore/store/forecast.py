@@ -22,6 +22,7 @@ _SKIP_LIMIT = 32  # a disagreement this near is taken for a skipped module
 _HINT_GRACE = 256  # how long a hinted segment stays wanted after its turn
 _ACCESSES_KEPT_PER_BLOCK = 64
 _MIN_HISTORY = 4096
+_USES_REMEMBERED = 8  # roughly, of a segment whose uses cannot be foreseen
 
 
 class Need(enum.IntEnum):
@@ -39,7 +40,7 @@ class Tracked:
     filled: bool = False  # the cache holds the contents
     freed: bool = False
     uses: list[int] = field(default_factory=list)
-    last_use: int = 0
+    last_use: int = 0  # by the forecast's `clock`
     hinted_use: int | None = None
     is_transient: bool = False
     # The bytes of it that recent accesses have fetched, and the volume at the last of those.
@@ -55,6 +56,7 @@ class Forecast(Generic[Segment]):
         """What was fetched is taken to stay in the cache while `stay` more bytes are."""
         self.stay = stay
         self.now = 0
+        self.clock = 0  # also counts the accesses that are not in the history
         self.cursor: int | None = None
         self.block_count = 0
         self._start = 0  # the time of the oldest access kept
@@ -69,7 +71,7 @@ class Forecast(Generic[Segment]):
         segments = self._segments
         segment.hinted_use = None
         if segment.is_transient:
-            segment.last_use = self.now
+            segment.last_use = self.clock
             return
         fetched = self._bytes_to_fetch(segment, nbytes, whole or nbytes) if need else 0
         if segments and segments[-1] is segment and self._needs[-1] is need:
@@ -81,13 +83,21 @@ class Forecast(Generic[Segment]):
         elif segment.uses:
             self._find_place(segment)
         segment.uses.append(self.now)
-        segment.last_use = self.now
+        segment.last_use = self.clock
         segments.append(segment)
         self._needs.append(need)
         self._volumes.append(self._volumes[-1] + fetched)
         self.now += 1
+        self.clock += 1
         if len(segments) > _MIN_HISTORY + _ACCESSES_KEPT_PER_BLOCK * self.block_count:
             self._forget_older_half()
+
+    def record_unforeseen(self, segment: Segment) -> None:
+        """Notes an access that says nothing about the next. The segment counts as being as stale as
+        its recent uses are on average, so one used often outlasts the one used last."""
+        self.clock += _USES_REMEMBERED  # so that the average is not lost to rounding
+        segment.last_use += (self.clock - segment.last_use) // _USES_REMEMBERED
+        segment.hinted_use = None
 
     def mark(self, key: Hashable) -> None:
         previous = self._marks.get(key)
@@ -102,7 +112,7 @@ class Forecast(Generic[Segment]):
         cursor, uses = self.cursor, segment.uses
         if cursor is not None and uses and uses[-1] >= cursor:
             return uses[bisect_left(uses, cursor)] - cursor
-        return NEVER + self.now - segment.last_use
+        return NEVER + self.clock - segment.last_use
 
     def upcoming(self, window: int) -> tuple[Segment, int, Need] | None:
         """The next segment to fetch within `window` bytes, with its distance and its need."""

@@ -8,6 +8,7 @@ from swapstore.errors import StorageError
 from swapstore.store.blocks import Access, Block, Segment
 from swapstore.store.demand import Demand, Pins
 from swapstore.store.monitor import Monitor
+from swapstore.store.residency import Residency
 
 
 class Lease:
@@ -26,7 +27,7 @@ class Lease:
         demand: Demand,
         pins: Pins,
         accesses: dict[Block, Access],
-        pool_address: int,
+        residency: Residency,
     ) -> None:
         self._monitor = monitor
         self._demand = demand
@@ -41,9 +42,11 @@ class Lease:
             self.offsets.append(offset)
             if access is Access.READ and not block.blank:
                 continue
+            if segment.slices:
+                residency.drop_slices(segment)
             if access is not Access.OVERWRITE:
                 if block.blank:
-                    ctypes.memset(pool_address + offset, 0, block.nbytes)
+                    ctypes.memset(residency.address + offset, 0, block.nbytes)
             elif block.blank or block.damage or not segment.filled:
                 self._unread.append((block, block.blank, block.damage))
             block.set_blank(False)

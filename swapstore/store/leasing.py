@@ -1,12 +1,12 @@
 """Serves each access to a block, with a lease or by streaming, and tells the forecast of it."""
 
 import ctypes
+from collections.abc import Callable
 
-from swapstore.aio import READ, SUM, WRITE, Failure, Geometry, Pipeline, copy_kernel
+from swapstore.aio import Geometry
 from swapstore.aio.copying import PIECE
 from swapstore.errors import BudgetError, StorageError
-from swapstore.sizes import round_up
-from swapstore.store.blocks import Access, Block
+from swapstore.store.blocks import Access, Block, Segment
 from swapstore.store.demand import Demand
 from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.forecast import Need
@@ -14,6 +14,7 @@ from swapstore.store.lease import Lease
 from swapstore.store.monitor import Monitor
 from swapstore.store.residency import Residency
 from swapstore.store.scheduler import Scheduler
+from swapstore.store.streams import Done, Streams
 from swapstore.store.updates import Update, UpdateRunner
 
 
@@ -21,7 +22,7 @@ class Lessor:
     def __init__(
         self,
         monitor: Monitor,
-        pipeline: Pipeline,
+        streams: Streams,
         demand: Demand,
         residency: Residency,
         runner: UpdateRunner,
@@ -35,9 +36,8 @@ class Lessor:
         self._residency = residency
         self._runner = runner
         self._scheduler = scheduler
-        self._pipeline = pipeline
+        self._streams = streams
         self._drives = drives
-        self._page_size = geometry.page_size
         self._has_drives = bool(drives.files)
         self._summable = geometry.page_size <= PIECE
 
@@ -75,7 +75,7 @@ class Lessor:
             ]
             pins = self._demand.gather(segments, unread)
         pins.lasting = lasting
-        lease = Lease(self._monitor, self._demand, pins, accesses, self._residency.address)
+        lease = Lease(self._monitor, self._demand, pins, accesses, self._residency)
         self._demand.advance()
         return lease
 
@@ -109,6 +109,8 @@ class Lessor:
             self._record(block, Need.NOTHING)
             if block.update:
                 self._demand.finish(block.update)
+            if access is Access.WRITE and segment.source:
+                self.move_to_swap(block)
             while segment.job:
                 self._monitor.wait()
             if access is not Access.OVERWRITE:
@@ -136,48 +138,53 @@ class Lessor:
 
         The segment must be at rest and not filled, and a damaged block overwritten.
         """
-        segment, page = block.segment, self._page_size
-        first, end = first + block.offset, end + block.offset
-        kernel = copy_kernel(address, first, end, writing, owner)
-        start, stop = first - first % page, min(round_up(end, page), segment.nbytes)
-        parts = [(start, stop, READ)]
+        segment = block.segment
+        span = first + block.offset, end + block.offset
         if writing:
             self._drives.reserve(segment)
             self._residency.under_pressure = True
-            if block.blank:
+            self._residency.drop_slices(segment)
+            if block.blank or segment.source:
                 segment.forget_contents()
             block.set_blank(False)
             block.damage = None
-            # Only pages that are partly overwritten have to be read.
-            body_start = min(round_up(first, page), stop)
-            body_stop = max(body_start, stop if end == stop else end - end % page)
-            edge = READ | SUM | WRITE
-            parts = [(start, body_start, edge), (body_start, body_stop, SUM | WRITE)]
-            parts = [part for part in (*parts, (body_stop, stop, edge)) if part[0] < part[1]]
 
-        errors: list[StorageError] = []
-        remaining = len(parts)
-
-        def finished(failure: Failure | None) -> None:
-            nonlocal remaining
-            remaining -= 1
-            if failure:
-                errors.append(self._drives.explain(failure, segment))
-            if not remaining:
+        def start(done: Done) -> None:
+            def ended(error: StorageError | None) -> None:
                 segment.job = None
-                if writing and errors and not block.blank:
-                    block.lose(errors[0])
-                self._residency.tidy(segment)
+                if writing and error and not block.blank:
+                    block.lose(error)
+                done(error)
 
-        for part_start, part_stop, flags in parts:
-            operands = [segment.operand(0, flags)]
-            segment.job = self._pipeline.submit(
-                operands, part_start, part_stop, finished, kernel, urgent=True
-            )
-        while remaining:
+            copy = self._streams.write if writing else self._streams.read
+            segment.job = copy(segment, *span, address, owner, ended)
+
+        self._await(segment, start)
+
+    def move_to_swap(self, block: Block) -> None:
+        """Ends a block's need of its source. If that fails, it is as it was."""
+        segment = block.segment
+        while segment.job:
             self._monitor.wait()
-        if errors:
-            segment.failure = errors[0]
+        if segment.source and not block.blank:
+            self._residency.drop_slices(segment)
+            if not segment.filled:
+                self._await(segment, lambda done: self._streams.move_to_swap(segment, done))
+            elif not segment.dirty:
+                segment.dirty, segment.summed = True, False
+
+    def _await(self, segment: Segment, start: Callable[[Done], None]) -> None:
+        outcome: list[StorageError | None] = []
+
+        def done(error: StorageError | None) -> None:
+            outcome.append(error)
+            self._residency.tidy(segment)
+
+        start(done)
+        while not outcome:
+            self._monitor.wait()
+        if outcome[0]:
+            segment.failure = outcome[0]
             segment.raise_failure()
 
     def record_update(self, update: Update) -> None:

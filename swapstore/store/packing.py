@@ -26,8 +26,8 @@ class Packer:
         self._sparse: dict[str, dict[Segment, None]] = {}
         self._group_of: dict[Segment, str] = {}
 
-    def create(self, nbytes: int, name: str, group: str) -> Block:
-        if nbytes > self.small_limit:
+    def create(self, nbytes: int, name: str, group: str, alone: bool = False) -> Block:
+        if alone or nbytes > self.small_limit:
             return Block(self._segment(nbytes, None, name, group), nbytes, name)
         size = round_up(nbytes, TENSOR_ALIGNMENT)
         segment = self._open.get(group)

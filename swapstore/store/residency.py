@@ -17,6 +17,7 @@ from swapstore.store.blocks import Segment
 from swapstore.store.drives import DiskFullError, Drives
 from swapstore.store.eviction import Evictor
 from swapstore.store.ranges import Range, Ranges
+from swapstore.store.streams import Streams
 
 
 @dataclass(eq=False, slots=True)
@@ -34,8 +35,10 @@ class Residency:
         capacity: int,
         pipeline: Pipeline,
         drives: Drives,
+        streams: Streams,
         padding: int,
     ) -> None:
+        self._streams = streams
         self._padding = padding
         self.address = address
         self.pool: Ranges[Segment | Claim] = Ranges(capacity)
@@ -95,9 +98,15 @@ class Residency:
             # Blank blocks are zeroed when they are leased.
             segment.filled = segment.slab is not None
             return
-        operand = segment.operand(self.address_of(segment), READ)
-        finished = partial(self._read_finished, segment)
-        segment.prefetched = not urgent
+        address, segment.prefetched = self.address_of(segment), not urgent
+        if segment.source or segment.slice_of:  # which are not aligned, and so are staged
+            whole, first = segment.slice_of or (segment, 0)
+            span, done = (first, first + segment.nbytes), partial(self._read_ended, segment)
+            segment.job = self._streams.read(
+                whole, *span, address, None, done, urgent, lambda: not segment.freed
+            )
+            return
+        operand, finished = segment.operand(address, READ), partial(self._read_finished, segment)
         segment.job = self._pipeline.submit([operand], 0, segment.nbytes, finished, urgent=urgent)
 
     def write_back(self, segment: Segment) -> None:
@@ -105,7 +114,7 @@ class Residency:
         if segment.job:
             return
         self._drives.reserve(segment)
-        self.under_pressure = True
+        self.under_pressure, segment.source = True, None
         flags = WRITE if segment.summed else SUM | WRITE
         operand = segment.operand(self.address_of(segment), flags)
         finished = partial(self._write_finished, segment)
@@ -128,6 +137,14 @@ class Residency:
     def drop(self, segment: Segment) -> None:
         if segment.region:
             self.pool.free(self._vacate(segment))
+
+    def drop_slices(self, segment: Segment) -> None:
+        """Call it as the segment's contents change."""
+        slices, segment.slices = segment.slices or {}, None
+        for block in slices.values():
+            block.set_blank(True)
+            block.segment.freed = True
+            self.tidy(block.segment)
 
     def tidy(self, segment: Segment) -> None:
         """Lets go of what an emptied segment holds, once nothing is using it."""
@@ -176,9 +193,12 @@ class Residency:
             self.arrivals.append(segment)
 
     def _read_finished(self, segment: Segment, failure: Failure | None) -> None:
-        segment.job, segment.unreadable = None, failure is not None
-        if failure:
-            segment.failure = self._drives.explain(failure, segment)
+        self._read_ended(segment, self._drives.explain(failure, segment) if failure else None)
+
+    def _read_ended(self, segment: Segment, error: StorageError | None) -> None:
+        segment.job, segment.unreadable = None, error is not None
+        if error:
+            segment.failure = error
         else:
             segment.filled = True
         self.tidy(segment)

@@ -44,3 +44,4 @@ class Stats:
     write_latencies: Latencies
     skipped_steps: int  # of optimizers, whose gradients were not finite
     clients: int  # of the service
+    in_place_read_bytes: int = 0  # the part of `read_bytes` that came from models' own files

@@ -118,6 +118,8 @@ class UpdateRunner:
         for block in update.blocks:
             block.update = update
             block.segment.awaits_update = block.segment.slab is None
+            if block.segment.slices:
+                self._residency.drop_slices(block.segment)
         lead, *companions = update.blocks
         if update.parts:
             slabs = zip(*(part.blocks[1:] for part in update.parts), strict=True)

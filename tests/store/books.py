@@ -40,8 +40,10 @@ def check_books(store):
             assert all(block.update is update for block in update.blocks)
             if update.job:
                 pins.update(block.segment for block in update.blocks)
-        live = Counter(block.segment for block in store._blocks if not block.blank)
-        owned = {block.segment for block in store._blocks}
+        slices = [s for block in store._blocks for s in (block.segment.slices or {}).values()]
+        assert not any(block.segment.dirty for block in slices)
+        live = Counter(block.segment for block in (*store._blocks, *slices) if not block.blank)
+        owned = {block.segment for block in (*store._blocks, *slices)}
         for segment in {*owned, *placed, *on_disk}:
             assert segment.region is placed.get(segment)
             assert segment.pins == pins[segment]
