@@ -210,6 +210,12 @@ def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], A
     module._apply(change)
 
 
+def device_in(*args: Any, **kwargs: Any) -> torch.device | None:
+    """The device that these arguments of `Tensor.to` ask for."""
+    device: torch.device | None = _C._nn._parse_to(*args, **kwargs)[0]
+    return device
+
+
 def making_training_state() -> bool:
     """Whether this thread is inside an optimizer's `step` or `load_state_dict`, `Module.to`, or
     FSDP's sharding.

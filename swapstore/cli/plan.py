@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from swapstore.cli.console import plain_console, table_of
+from swapstore.errors import ConfigError
 from swapstore.sizes import format_size, parse_size
 
 _DAY = 86_400
@@ -25,6 +26,11 @@ class StateBits(enum.StrEnum):
     full = "32"
     half = "16"
     byte = "8"
+
+
+class Quantization(enum.StrEnum):
+    nf4 = "nf4"
+    int8 = "int8"
 
 
 def _switch(name: str, text: str) -> Any:
@@ -43,6 +49,12 @@ def plan(
     precision: Annotated[Precision | None, typer.Option(help="By default the model's.")] = None,
     lora: Annotated[
         int | None, _count("Train LoRA of this rank on every linear layer.", 4096)
+    ] = None,
+    inference: Annotated[
+        bool, typer.Option("--inference", help="Generate, and train nothing.")
+    ] = False,
+    quantization: Annotated[
+        Quantization | None, typer.Option(help="Of a frozen model; by default its own.")
     ] = None,
     ranks: Annotated[int, _count("Ranks on the node; by default 1.", 65536)] = 1,
     batch: Annotated[int | None, _count("Sequences in a rank's micro-batch.", 1 << 20)] = None,
@@ -68,6 +80,7 @@ def plan(
 ) -> None:
     """Will it fit, and how fast? Nothing is allocated, and only a model's config is fetched."""
     from swapstore.cli import sizing
+    from swapstore.cli.inference import inference_plan, show_inference
     from swapstore.cli.outline import outline_of
     from swapstore.store.budget import choose_budget
     from swapstore.store.machine import available_memory
@@ -97,10 +110,26 @@ def plan(
         state_bits=int(bits or 32),
         update_in_backward=early,
         interleave=_either(interleave, given.get("interleave")),
+        quantization=str(quantization) if quantization else outline.quantization,
     )
+    if job.quantization and not (lora or inference):
+        raise ConfigError("Quantized weights cannot be trained. Add --lora or --inference.")
+    if inference:
+        training: dict[str, object] = {"--lora": lora, "--ranks": ranks > 1}
+        training |= {"--accumulation": accumulation}
+        training |= {"--checkpointing": checkpointing, "--state-bits": state_bits}
+        training |= {"--update-in-backward": update_in_backward, "--interleave": interleave}
+        if given_too := [option for option, value in training.items() if value]:
+            raise ConfigError(
+                f"--inference is for one process that trains nothing. Leave out {given_too[0]}."
+            )
     available = available_memory()
-    recommended = sizing.recommended_budget(job, available)
+    recommended = sizing.recommended_budget(job, available, inference)
     budget = budget or recommended
+    if inference:
+        result = inference_plan(job, budget, recommended, available, speed)
+        typer.echo(json.dumps(result, indent=2)) if as_json else show_inference(result)
+        return
     disk, read, written = sizing.traffic(job, budget)
     seconds = (read + written) / (speed * job.drives)
     daily = written / seconds * _DAY / job.drives if written else 0
@@ -108,6 +137,7 @@ def plan(
         "parameters": outline.parameters,
         "trained_parameters": job.trained,
         "precision": job.precision,
+        "quantization": job.quantization,
         "optimizer": "AdamW" if job.rule.name == "Adam" else job.rule.name,
         "state_bits": job.state_bits,
         "update_in_backward": job.update_in_backward,
@@ -198,8 +228,9 @@ def _problems(plan: dict[str, Any], ram_only: bool) -> list[str]:
 def _show(plan: dict[str, Any]) -> None:
     size = {key: format_size(value) for key, value in plan.items() if type(value) is int}
     each = " for each rank" * (plan["ranks"] > 1)
+    kind = plan["quantization"] or plan["precision"]
     rows = {
-        "Model": f"{plan['parameters']:,} parameters in {plan['precision']}, "
+        "Model": f"{plan['parameters']:,} parameters in {kind}, "
         f"{plan['trained_parameters']:,} trained by {plan['optimizer']}"
         + f" with {plan['state_bits']}-bit state" * (plan["state_bits"] != 32)
         + ", in backward (no clipping or loss scale)" * plan["update_in_backward"]

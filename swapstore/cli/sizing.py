@@ -15,6 +15,7 @@ from swapstore.store.budget import (
 )
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_PACKED_WIDTHS = {"nf4": 1 / 2 + 4 / 64, "int8": 1.0}  # with an fp32 scale for 64 elements
 ADAM = AdamRule("float32")
 _LEAST_BUDGET = 64 * MIB  # for a few tiles and their staging
 _HEAP = 128 * MIB
@@ -38,6 +39,12 @@ class Job:
     state_bits: int = 32
     update_in_backward: bool = False
     interleave: bool = False
+    quantization: str | None = None
+
+    @property
+    def weight_bytes(self) -> int:
+        saved = self.width - _PACKED_WIDTHS.get(self.quantization or "", self.width)
+        return round(self.model.parameters * self.width - self.model.linear * saved)
 
     @property
     def trained(self) -> int:
@@ -79,8 +86,7 @@ def state_bytes(job: Job) -> int:
 
 def traffic(job: Job, budget: int) -> Traffic:
     """A step's traffic over all ranks, each with that budget. The costliest bytes stay in RAM."""
-    geometry = choose_geometry(budget, MIN_ALIGNMENT, job.drives, None, DEFAULT_QUEUE_DEPTH)
-    capacity = budget - geometry.staging_bytes
+    capacity = _capacity(job, budget)
     if state_bytes(job) <= capacity * job.ranks:
         return Traffic(0, 0, 0)
     window = prefetch_window(capacity, job.drives)
@@ -101,23 +107,49 @@ def traffic(job: Job, budget: int) -> Traffic:
     return Traffic(round(disk), round(read), round(written))
 
 
+def token_traffic(job: Job, budget: int) -> int:
+    """The bytes read for each new token of a batch, if all experts are equally popular."""
+    model, capacity = job.model, _capacity(job, budget)
+    if job.weight_bytes <= capacity:
+        return 0
+    room = capacity - prefetch_window(capacity, job.drives) / 2
+    experts, table = model.experts * job.width, model.looked_up * job.width
+    # Of an embedding that is larger than the pool, only the token's row is read.
+    dense = job.weight_bytes - experts - (table if table > capacity else 0)
+    used = 1 - (1 - model.routed_share) ** job.batch
+    return round(max(0, dense - room) + used * max(0, experts - max(0, room - dense)))
+
+
+def cache_bytes(job: Job) -> int:
+    """Of the keys and values, once the sequences have their full length."""
+    return job.batch * job.sequence * job.model.cached * job.width
+
+
+def _capacity(job: Job, budget: int) -> int:
+    geometry = choose_geometry(budget, MIN_ALIGNMENT, job.drives, None, DEFAULT_QUEUE_DEPTH)
+    return budget - geometry.staging_bytes
+
+
 def smallest_budget(job: Job) -> int:
     whole = 2 * job.model.largest_untiled * job.gradient_width // job.ranks
     return max(_LEAST_BUDGET, round_up(with_staging(whole), MIB))
 
 
-def recommended_budget(job: Job, available: int) -> int:
+def recommended_budget(job: Job, available: int, inference: bool = False) -> int:
     """All of a rank's state if half of the spare RAM holds that; and never so little that the
     largest weight leaves no room to fetch ahead."""
-    everything = with_staging(state_bytes(job) // job.ranks) + _LEAST_BUDGET
-    spare = available // job.ranks - outside_pool(job)
+    held = job.weight_bytes if inference else state_bytes(job)
+    everything = with_staging(held // job.ranks) + _LEAST_BUDGET
+    spare = available // job.ranks - outside_pool(job, inference)
     ahead = 8 * job.model.largest * job.width // job.ranks
     return round_up(max(smallest_budget(job), min(everything, max(ahead, spare // 2))), MIB)
 
 
-def outside_pool(job: Job) -> int:
+def outside_pool(job: Job, inference: bool = False) -> int:
     """A rank's other RAM: fresh gradients, the heap's slack, bookkeeping and gathered weights."""
     model, width = job.model, job.gradient_width
+    if inference:  # a quantized weight is unpacked for its product
+        return _HEAP + _PER_TENSOR * model.tensors + width * model.largest * bool(job.quantization)
     gathered = 2 * (model.largest + model.parameters // model.layers) * (job.ranks > 1)
     return _HEAP + _PER_TENSOR * model.tensors + 2 * width * (model.largest + gathered)
 
@@ -157,7 +189,7 @@ def _kinds_when(job: Job, interleaved: bool) -> list[_Kind]:
     # finds it there, unless it is only looked up.
     writes = 0 if job.lora_rank else 1
     kinds = [
-        _Kind((model.parameters - model.looked_up) * job.width, 2 * passes, writes),
+        _Kind(job.weight_bytes - model.looked_up * job.width, 2 * passes, writes),
         _Kind(model.looked_up * job.width, passes + early * writes, writes),
     ]
     if stored := _stored_passes(job, interleaved):

@@ -1,7 +1,8 @@
 """Shards a model across the ranks with FSDP2, starting from rank 0's weights.
 
 The parameters first give way to stand-ins on the meta device, so that casting, moving and sharding
-cost nothing. Each rank's blank shards are then filled with only their own rows.
+cost nothing. Each rank's blank shards are then filled with only their own rows. Quantized
+weights are frozen and cannot be cut by rows, so each rank keeps those that it has loaded.
 """
 
 import contextlib
@@ -21,11 +22,12 @@ from swapstore.distributed.ranks import Ranks
 from swapstore.distributed.units import units_of
 from swapstore.errors import ConfigError
 from swapstore.optim.state import SCALE_NAMES, new_state
-from swapstore.paging import identity_of, is_in_file, user_attributes
+from swapstore.paging import identity_of, is_in_file, load_part, user_attributes
 from swapstore.paging.gradients import gradient_dtype
 from swapstore.paging.layouts import TILE_BYTES
 from swapstore.paging.models import retire
 from swapstore.paging.patches.fsdp import set_gradient_dtype
+from swapstore.paging.patches.quantized import is_quantized
 from swapstore.paging.shards import is_sharded, local_of, own_part, rows_of
 
 _SUCCESSOR = "_sharded_successor"
@@ -34,15 +36,15 @@ _SUCCESSOR = "_sharded_successor"
 @contextlib.contextmanager
 def standing_in(model: nn.Module) -> Iterator[None]:
     """Inside this context, cast the model, call `shard`, and page it."""
-    originals = dict(model.named_parameters())
-    in_files = _compare_ranks(model, originals)
+    in_files = _compare_ranks(model, dict(model.named_parameters()))
+    originals = {name: p for name, p in model.named_parameters() if not is_quantized(p)}
     _replace(model, {id(p): _parameter_like(p, torch.device("meta")) for p in originals.values()})
     yield
     with torch.no_grad():
         for name, successor in list(model.named_parameters()):
-            original = originals[name]
-            _fill(successor, original.detach(), name, name in in_files)
-            _hand_over(original, successor)
+            if (original := originals.get(name)) is not None:
+                _fill(successor, original.detach(), name, name in in_files)
+                _hand_over(original, successor)
 
 
 def shard(model: nn.Module, device: torch.device) -> None:
@@ -50,6 +52,7 @@ def shard(model: nn.Module, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     whole = {id(p): _parameter_like(p, device) for p in _unshardable(model)}
+    whole |= {id(p): p for p in model.parameters() if is_quantized(p)}
     _replace(model, whole)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     model.register_load_state_dict_pre_hook(_load_own_rows)
@@ -184,7 +187,7 @@ def _fill(target: Tensor, source: Tensor, name: str, from_own: bool) -> None:
     local = local_of(target).detach()
     if from_own:
         first, end, _ = rows_of(target, name)
-        local.copy_(source[first:end])
+        load_part(local, source[first:end])
         return
     ranks, leading = dist.get_world_size(), dist.get_rank() == 0
     mine, share = local.view(-1), -(-len(target) // ranks) * (target.numel() // len(target))

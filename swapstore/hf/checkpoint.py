@@ -1,15 +1,23 @@
 """What a checkpoint holds, and whether it can be streamed, known before its weights download."""
 
+import contextlib
+import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.utils.hub import cached_file
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from swapstore.errors import ConfigError
+from swapstore.store import Store, blocks_of
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _CODE_OPTIONS = ("code_revision", "trust_remote_code")
+_QUANTIZERS = ("bitsandbytes", "torchao")
+_IN_CACHE = re.compile(r"(^|/)models--[^/]+/snapshots/")  # whose files are never written twice
 
 
 def refuse_deepspeeds_loader() -> None:
@@ -26,13 +34,46 @@ def read_config(name: str, options: dict[str, Any]) -> Any:
     if not isinstance(config, transformers.PreTrainedConfig):
         given = _pick(options, _HUB_OPTIONS + _CODE_OPTIONS)
         config = transformers.AutoConfig.from_pretrained(config or name, **given)
-    for part in (config, config.get_text_config(decoder=True)):
-        if getattr(part, "quantization_config", None):
-            raise ConfigError(
-                f"{name!r} is quantized, and quantized weights cannot be paged. "
-                "Load the model that it was made from."
-            )
     return config
+
+
+def choose_in_place(in_place: object, store: Store) -> Callable[[str], bool]:
+    """Says for the path of a file of weights whether to read it in place."""
+    folders = blocks_of(store).folders
+    if in_place is not None and not isinstance(in_place, bool):
+        raise ConfigError(f"in_place={in_place!r} is not True, False or None.")
+    if in_place and not folders:
+        raise ConfigError("in_place=True needs a store with an nvme_path, for what is changed.")
+    if in_place is not None:
+        return lambda path: in_place
+    devices = set()
+    for folder in folders:
+        with contextlib.suppress(OSError):  # the service's may be in another container
+            devices.add(os.stat(folder).st_dev)
+    return lambda path: bool(_IN_CACHE.search(path)) and os.stat(path).st_dev in devices
+
+
+def quantizations_in(config: Any) -> list[Any]:
+    parts = config, config.get_text_config(decoder=True)
+    return [getattr(part, "quantization_config", None) for part in parts]
+
+
+def is_quantized(name: str, quantizations: list[Any]) -> bool:
+    """Whether the weights are, or will be. Raises if it is in a way that cannot be paged."""
+    chosen = [settings for settings in quantizations if settings is not None]
+    for settings in chosen:
+        if not isinstance(settings, dict | QuantizationConfigMixin):
+            raise ConfigError(f"quantization_config={settings!r} is not one of transformers'.")
+        fields = settings if isinstance(settings, dict) else vars(settings)
+        is_bnb = fields.get("load_in_4bit") or fields.get("load_in_8bit")
+        method = fields.get("quant_method") or ("bitsandbytes" if is_bnb else None)
+        if method not in _QUANTIZERS:
+            raise ConfigError(
+                f"By its quantization_config, {name!r} is quantized with "
+                f"{getattr(method, 'value', method)}, and only weights of bitsandbytes and torchao "
+                "can be paged. Use one of those on the model that it was made from."
+            )
+    return bool(chosen)
 
 
 def architecture_of(name: str, config: Any) -> Any:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from swapstore.store import Store
 
 _PLACEMENT = "the store decides where the weights live"
-_QUANTIZED = "quantized weights cannot be paged"
+_QUANTIZED = "pass a transformers.BitsAndBytesConfig as quantization_config"
 _REFUSED = {
     "device_map": _PLACEMENT,
     "max_memory": _PLACEMENT,
@@ -19,10 +19,9 @@ _REFUSED = {
     "distributed_config": _PLACEMENT,
     "tp_plan": _PLACEMENT,
     "tp_size": _PLACEMENT,
-    "quantization_config": _QUANTIZED,
     "load_in_4bit": _QUANTIZED,
     "load_in_8bit": _QUANTIZED,
-    "gguf_file": _QUANTIZED,
+    "gguf_file": "only safetensors weights can be streamed",
     "state_dict": "weights that are in RAM already are paged with swapstore.offload",
 }
 
@@ -32,6 +31,7 @@ def from_pretrained(
     store: "Store",
     *,
     model_class: type[Any] | None = None,
+    in_place: bool | None = None,
     **options: Any,
 ) -> Any:
     """Loads a transformers model into the store, without ever holding it in RAM.
@@ -41,8 +41,10 @@ def from_pretrained(
     Other options, such as `dtype` and `revision`, go to that class's own `from_pretrained`, and
     the result equals what that returns, bit for bit.
 
-    Weights are read a few MiB at a time. Only those that transformers rearranges as it loads, such
-    as one layer's experts, pass through RAM whole.
+    With `in_place`, weights that load unchanged are read from the model's own files for as long as
+    nothing writes to them. By default that is so for the Hugging Face cache, if it is on the file
+    system of a swap folder. Others are copied a few MiB at a time. Only one that is quantized,
+    split or transposed as it loads passes through RAM whole.
     """
     _check_options(options)
     require_transformers(minor=3)  # earlier loaders take each weight's address
@@ -56,14 +58,18 @@ def from_pretrained(
             f"model_class={model_class!r} is not a transformers class, "
             "such as transformers.AutoModelForCausalLM."
         )
+    name, given = os.fspath(name), options.get("quantization_config")
+    checkpoint.is_quantized(name, [given])  # to refuse it before anything is downloaded
+    is_in_place = checkpoint.choose_in_place(in_place, store)
     checkpoint.refuse_deepspeeds_loader()
-    name = os.fspath(name)
     # Nothing is mapped anyway, and transformers would take this as leave to read whole files.
     options.pop("disable_mmap", None)
-    with internals.loading_into(store), building(store):
+    with internals.loading_into(store, is_in_place), building(store):
         config = checkpoint.read_config(name, options)
         loader = model_class or checkpoint.architecture_of(name, config)
         checkpoint.require_safetensors(name, config, options)
+        if checkpoint.is_quantized(name, [given, *checkpoint.quantizations_in(config)]):
+            options["device_map"] = {"": "cpu"}  # or a quantizer would fill the GPU
         return loader.from_pretrained(name, **options)
 
 

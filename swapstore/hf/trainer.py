@@ -77,6 +77,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.accelerator.__class__ = PagedAccelerator
         self.accelerator.loss_scaler = LossScaler(settings.fp16)
         self.accelerator.adopt = functools.partial(_adopt, args, self._config)
+        if getattr(self.model, "quantization_method", None) == "bitsandbytes":
+            self._move_model_to_device(self.model, args.device)  # which the Trainer would skip
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings:

@@ -15,8 +15,8 @@ from torch import Tensor
 from swapstore import internals
 from swapstore.errors import StorageError
 from swapstore.kernels.rules import UpdateRule
-from swapstore.paging.layouts import byte_range, span_bytes
-from swapstore.paging.locations import InFile
+from swapstore.paging.layouts import byte_range, is_flat, span_bytes
+from swapstore.paging.locations import IN_BLOCK, InFile, transition
 from swapstore.paging.reads import Watch
 from swapstore.paging.shards import local_of, padded_count, with_padding, without_padding
 from swapstore.paging.storage import StorageSnapshot
@@ -61,6 +61,20 @@ def identity_of(tensor: Tensor) -> object:
 def is_in_file(tensor: Tensor) -> bool:
     """Whether its values have yet to be loaded, so that taking a part reads only that part."""
     return is_paged(tensor) and isinstance(tensor._storage.location, InFile)
+
+
+def load_part(target: Tensor, part: Tensor) -> None:
+    """Fills a new tensor with a part of one that `is_in_file`, in place if that one would be."""
+    location = part._storage.location if is_paged(part) else None
+    whole = is_paged(target) and covers_storage(with_padding(target))  # type: ignore[arg-type]
+    alike = target.dtype == part.dtype and is_flat(target) and is_flat(part) and part.numel()
+    if is_paged(target) and whole and alike and isinstance(location, InFile) and location.spans:
+        with transition:
+            target._storage.clear()
+            if target._storage.location is IN_BLOCK and target._storage.blocks.folders:
+                target._storage.read_in_place(location.spans(*byte_range(part)))
+                return
+    target.copy_(part)
 
 
 def read_bytes(tensor: PagedTensor, first: int, into: Tensor) -> None:

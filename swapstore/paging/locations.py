@@ -15,7 +15,8 @@ ordered against other threads, as with ordinary memory.
 A new location overrides what it needs of `Location`. If it only has to be read, `OnDemand` does
 the rest. Pass it to a new `PagedStorage`, or inside `transition` call `clear` on an old one, which
 frees its bytes, and then `relocate`. An operation needs the block or `memory`, so the first one
-ends an `OnDemand`. Bytes that must outlast operations in another form belong in the store.
+ends an `OnDemand`. Bytes that must outlast operations in another form belong in the store, as do
+those that are read in place.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, ClassVar
 from weakref import ReferenceType, WeakSet, WeakValueDictionary, ref
@@ -40,6 +41,7 @@ from swapstore.errors import SwapError
 from swapstore.paging.layouts import byte_tiles, new_bytes, tile_ranges
 from swapstore.paging.patches import heap
 from swapstore.store import signals
+from swapstore.store.sources import Span
 
 if TYPE_CHECKING:
     from swapstore.paging.storage import PagedStorage, StorageSnapshot
@@ -171,8 +173,21 @@ class OnDemand(Location, abc.ABC):
 
 
 class InFile(OnDemand):
-    def __init__(self, read_file: Callable[[int, int], Tensor]) -> None:
-        self._read_file = read_file
+    """With `spans`, which says where a range of the bytes lies, the block is read in place."""
+
+    def __init__(
+        self,
+        read_file: Callable[[int, int], Tensor],
+        spans: Callable[[int, int], Sequence[Span]] | None = None,
+    ) -> None:
+        self._read_file, self.spans = read_file, spans
+
+    def move_to_block(self, storage: PagedStorage) -> None:
+        if self.spans:
+            storage.read_in_place(self.spans(0, storage.nbytes))
+            storage.relocate(IN_BLOCK)
+        else:
+            super().move_to_block(storage)
 
     def fetch(self, first: int, end: int) -> Tensor:
         return self._read_file(first, end)

@@ -16,8 +16,8 @@ from swapstore.log import announce
 from swapstore.paging.device import Device, resolve, tier_for
 from swapstore.paging.gradients import paged_gradient, stop_paging_gradients
 from swapstore.paging.layouts import byte_range, new_bytes, view_on
-from swapstore.paging.locations import Placeholder
-from swapstore.paging.patches import catalog, heap
+from swapstore.paging.locations import Location, Placeholder
+from swapstore.paging.patches import catalog, heap, quantized
 from swapstore.paging.patches.fsdp import has_shards, page_shards
 from swapstore.paging.patches.guards import NO_DDP, refuse_partitioned
 from swapstore.paging.shards import local_of
@@ -59,6 +59,7 @@ def offload(
     count = page_shards(model, store) + page_parameters(model.named_parameters(), store)
     if target:
         _move(model, target)
+    quantized.follow_weights(model)
     if count:
         heap.start_afresh()
         summarize([model], store)
@@ -119,6 +120,7 @@ def building_with(
         _name_blocks(root)
         if target:
             _move(root, target)
+        quantized.follow_weights(root)
     if placeholder:
         placeholder.is_readable = False
     else:
@@ -148,6 +150,10 @@ def materialize(model: Model) -> Model:
             parameter.grad = ordinary(parameter.grad)
         if is_paged(parameter):
             _make_ordinary(parameter, ordinary(parameter))
+        for owner, name in quantized.parts_of(parameter):
+            if is_paged(part := getattr(owner, name)):
+                setattr(owner, name, ordinary(part))
+    quantized.follow_weights(model)
     return model
 
 
@@ -168,10 +174,14 @@ def accelerator_of(model: nn.Module) -> torch.device | None:
 
 
 def page_parameters(
-    named: Iterable[tuple[str, Tensor]], store: Store, placeholder: Placeholder | None = None
+    named: Iterable[tuple[str, Tensor]], store: Store, location: Location | None = None
 ) -> int:
-    """Pages those that can be, in place, and returns how many. Shared memory stays shared."""
+    """Pages those that can be, in place, and returns how many. Shared memory stays shared.
+
+    With a `location`, their values are there, and are not copied.
+    """
     patching.install(*catalog.FOR_MODELS)
+    named = list(named)
     by_storage: dict[int, dict[int, tuple[str, Tensor]]] = {}
     for name, parameter in named:
         if can_be_paged(parameter):
@@ -183,12 +193,13 @@ def page_parameters(
         for name, parameter in sorted(sharers.values(), key=lambda pair: byte_range(pair[1])):
             first, end = byte_range(parameter)
             if cluster and first >= cluster_end:
-                _page_overlapping(cluster, cluster_end, store, placeholder)
+                _page_overlapping(cluster, cluster_end, store, location)
                 cluster = []
             cluster.append((name, parameter))
             cluster_end = max(cluster_end, end)
-        _page_overlapping(cluster, cluster_end, store, placeholder)
-    return sum(map(len, by_storage.values()))
+        _page_overlapping(cluster, cluster_end, store, location)
+    parts = sum(quantized.page_parts(n, p, store) for n, p in named if quantized.is_quantized(p))
+    return sum(map(len, by_storage.values())) + parts
 
 
 def _make_ordinary(parameter: Tensor, values: Tensor) -> None:
@@ -201,16 +212,16 @@ def _make_ordinary(parameter: Tensor, values: Tensor) -> None:
 
 
 def _page_overlapping(
-    named: list[tuple[str, Tensor]], end: int, store: Store, placeholder: Placeholder | None
+    named: list[tuple[str, Tensor]], end: int, store: Store, location: Location | None
 ) -> None:
     name, lowest = named[0]
     first = byte_range(lowest)[0]
     if len(named) > 1:
         first -= first % _SHARED_ALIGNMENT
     storage = PagedStorage(
-        store, end - first, name, "weights", tier_for(store, lowest.device), placeholder
+        store, end - first, name, "weights", tier_for(store, lowest.device), location
     )
-    if not placeholder:
+    if not location:
         memory = new_bytes(0, lowest.device).set_(lowest.untyped_storage())
         storage.write(0, end - first, memory[first:end])
     for _, parameter in named:
@@ -249,9 +260,14 @@ def _name_blocks(model: nn.Module) -> None:
             local._storage.block.rename(name)
 
 
+def _values_of(parameter: Tensor) -> Tensor:
+    parts = [] if is_paged(parameter) else quantized.parts_of(parameter)
+    return getattr(*parts[0]) if parts else local_of(parameter)
+
+
 def summarize(models: list[nn.Module], store: Store) -> None:
     """Prints the one line that tells a user what was paged, where to, and how."""
-    parameters = {id(p): local_of(p) for model in models for p in model.parameters()}.values()
+    parameters = {id(p): _values_of(p) for model in models for p in model.parameters()}.values()
     paged = [p for p in parameters if is_paged(p) and p._storage.store is store]
     if not paged:
         return

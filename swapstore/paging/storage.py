@@ -10,6 +10,7 @@ the values are there now. Each way of getting at them takes care of that, in any
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import SupportsFloat
 from weakref import ReferenceType, WeakSet, ref
 
@@ -24,6 +25,7 @@ from swapstore.paging.locations import IN_BLOCK, Aliased, Location, Moved, Scale
 from swapstore.paging.patches import heap
 from swapstore.paging.reads import Watch
 from swapstore.store import Access, Block, Blocks, Store, blocks_of
+from swapstore.store.sources import Span
 
 
 def copy_limit(blocks: Blocks) -> int:
@@ -45,6 +47,7 @@ class PagedStorage:
         "location",
         "nbytes",
         "oversize",
+        "slices",
         "slot",
         "square_sum",
         "store",
@@ -78,6 +81,7 @@ class PagedStorage:
         self.version = 0  # unlike a tensor's, it counts writes through `.data` too
         self.watch: Watch | None = None
         self.is_gradient = group == "gradients"
+        self.slices = 0  # how many experts it stacks, while they are leased one at a time
         self.unpadded_count: int | None = None  # the elements before the zeros that pad a shard
         # Three things that hold for the block's bytes, and are dropped when those change.
         self.square_sum: tuple[torch.dtype, SupportsFloat] | None = None
@@ -250,6 +254,14 @@ class PagedStorage:
         """Inside `transition`, as the last step of a move."""
         self.square_sum = self._shared_copy = self.unrounded = None
         self.location = location
+
+    def read_in_place(self, spans: Sequence[Span]) -> None:
+        """Inside `transition`. The block becomes these spans of files, and then zeros."""
+        block = self.blocks.allocate_in_place(self.nbytes, self.name, spans)
+        self.drop_device_copy()
+        self.blocks.free(self.block)
+        self.block = block
+        self.drop_device_copy()
 
     def read_block(self, first: int, end: int, into: Tensor, cache: bool = True) -> None:
         if self.tier:

@@ -194,6 +194,9 @@ class PagedTensor(Tensor):
         if self._is_param:
             twin.__class__ = type(self)
             twin._is_param = True
+            if self._ordinary_class.__deepcopy__ is not Parameter.__deepcopy__:
+                memo[id(self)] = twin  # its attributes may lead back to it
+                twin.__dict__.update(copy.deepcopy(user_attributes(self), memo))
         else:
             twin.__dict__.update(copy.deepcopy(user_attributes(self), memo))
             twin.grad = copy.deepcopy(self.grad, memo)
@@ -254,8 +257,8 @@ def paged_class(storage: PagedStorage, ordinary: type[Tensor] = Parameter) -> ty
 
 @functools.cache
 def _mixed_class(base: type[PagedTensor], ordinary: type[Tensor]) -> type[PagedTensor]:
-    """For a user's own subclass of Parameter."""
-    return type(f"Paged{ordinary.__name__}", (base, ordinary), {"_ordinary_class": ordinary})
+    """For another subclass of Parameter. It keeps the name, by which peft knows quantized ones."""
+    return type(ordinary.__name__, (base, ordinary), {"_ordinary_class": ordinary})
 
 
 def alias(

@@ -10,6 +10,7 @@ from swapstore.distributed import launching, lockstep, sharding
 from swapstore.paging import offload
 from swapstore.paging.models import accelerator_of
 from swapstore.paging.patches.fsdp import has_shards
+from swapstore.paging.patches.quantized import is_quantized
 from swapstore.store import Store
 from swapstore.training.precision import Precision, cast_model
 
@@ -31,7 +32,8 @@ def place(
             internals.apply_to_tensors(model, lambda t: t if t.is_meta else t.to(device))
             sharding.shard(model, device)
         offload(model, store, device, None if device.type == "cpu" else device_memory)
-    lockstep.start_from_rank_0((*model.parameters(), *model.buffers()))
+    tensors = *model.parameters(), *model.buffers()
+    lockstep.start_from_rank_0(tensor for tensor in tensors if not is_quantized(tensor))
 
 
 def device_for(model: nn.Module) -> torch.device:

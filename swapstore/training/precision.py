@@ -17,6 +17,7 @@ from swapstore import internals
 from swapstore.optim.state import widened
 from swapstore.paging import can_be_paged
 from swapstore.paging.patches.fsdp import set_gradient_dtype
+from swapstore.paging.patches.quantized import is_quantized
 
 # DeepSpeed also narrows `arange` and `tensor`, which ruins the position tables made from them.
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.randn)
@@ -39,7 +40,8 @@ def cast_model(model: nn.Module, precision: Precision) -> None:
         if isinstance(module, _NormBase) and module.affine:  # torch wants these like the weights
             wanted |= {id(buffer): dtype for buffer in module.buffers()}
     for parameter in model.parameters():
-        wanted[id(parameter)] = wanted[id(parameter.grad)] = dtype
+        if not is_quantized(parameter):  # whose packed bits may be labelled as floats
+            wanted[id(parameter)] = wanted[id(parameter.grad)] = dtype
     patterns = _kept_in_fp32(model, precision)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.dtype == torch.float32 and _matches(name, patterns):

@@ -155,3 +155,33 @@ def test_what_does_not_fit_says_why(tmp_path):
 def test_bad_input_names_the_cause(arguments, words):
     with pytest.raises(swapstore.ConfigError, match=words):
         plan(*arguments)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_tokens_reads_are_near_a_real_runs(tmp_path, open_store, is_sparse):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 6}
+    experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    shape = transformers.Qwen3MoeConfig(**sizes, **experts) if is_sparse else SHAPE
+    transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(tmp_path / "model")
+    planned = plan(tmp_path / "model", "--inference", "--host-memory", "8MiB", "--json")
+    model = swapstore.hf.from_pretrained(tmp_path / "model", store := open_store("8MiB"))
+    assert planned["weight_bytes"] == sum(p.nbytes for p in model.parameters())
+    marks = []
+    with torch.no_grad():
+        for token in range(24):
+            model(torch.tensor([[token]]))
+            marks.append(store.stats().read_bytes)
+    assert planned["read_bytes_per_token"] == pytest.approx((marks[-1] - marks[3]) / 20, rel=0.15)
+    assert ("used by a token" in plan(tmp_path / "model", "--inference")) == is_sparse
+
+
+def test_quantized_weights_are_smaller_and_frozen():
+    def weights(*options):
+        return plan("7B", "--precision", "bf16", "--inference", "--json", *options)["weight_bytes"]
+
+    assert 0.28 < weights("--quantization", "nf4") / weights() < 0.32
+    with pytest.raises(swapstore.ConfigError, match="Add --lora or --inference"):
+        plan("7B", "--quantization", "int8")
+    with pytest.raises(swapstore.ConfigError, match="Leave out --lora"):
+        plan("7B", "--inference", "--lora", 8)

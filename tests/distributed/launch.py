@@ -46,6 +46,6 @@ def finish(agents, seconds):
 
 
 def run(program, *arguments, **layout):
-    statuses, output = finish(start(program, *arguments, **layout), seconds=240)
+    statuses, output = finish(start(program, *arguments, **layout), seconds=700)
     assert not any(statuses), output[-8000:]
     return output

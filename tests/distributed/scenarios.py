@@ -405,12 +405,13 @@ def train_llama(model, steps):
     return model
 
 
+def with_lora(model):
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+
+
 @scenario
 def lora_on_a_pretrained_model_reads_only_each_ranks_rows(folder):
-    def with_lora(model):
-        torch.manual_seed(0)
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
-
     on_rank_0(lambda: small_llama(tie_word_embeddings=True).save_pretrained(folder / "base"))
     plain = with_lora(small_llama(tie_word_embeddings=True))
     with swapstore.Store(folder, "128KiB") as store:
@@ -427,6 +428,26 @@ def lora_on_a_pretrained_model_reads_only_each_ranks_rows(folder):
         swapstore.export_weights(folder / "adapter", model)
     base = small_llama(tie_word_embeddings=True)
     assert_matches(peft.PeftModel.from_pretrained(base, folder / "adapter"), plain, **CLOSE)
+
+
+@scenario
+def a_frozen_base_is_read_in_place_or_quantized(folder):
+    on_rank_0(lambda: small_llama().save_pretrained(folder / "base"))
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    for options in {}, {"quantization_config": nf4}:
+        load = transformers.LlamaForCausalLM.from_pretrained
+        plain = with_lora(load(folder / "base", device_map="cpu", **options))
+        with swapstore.Store(folder, "96KiB") as store:
+            model = with_lora(hf.from_pretrained(folder / "base", store, in_place=True, **options))
+            engine = start(folder, model, gradient_accumulation_steps=1)
+            for step in range(2):
+                engine.backward(engine(input_ids=ids_of(step), labels=ids_of(step)).loss)
+                engine.step()
+            assert_matches(model, train_llama(plain, range(2)), **CLOSE)
+            assert store.stats().in_place_read_bytes
+            if not options:
+                share = sum(p.nbytes for p in plain.parameters()) / dist.get_world_size()
+                assert store.stats().disk_bytes < share / 2
 
 
 class InOrder(hf.Trainer):
@@ -598,6 +619,7 @@ def the_update_in_backward_gives_the_deferred_numbers(folder):
 
 def main(root, *names):
     dist.init_process_group("gloo")  # as DeepSpeed's scripts may
+    assert set(names) <= {run.__name__ for run in SCENARIOS}
     for run in SCENARIOS:
         if not names or run.__name__ in names:
             run(Path(root, str(dist.get_world_size()), run.__name__))

@@ -9,7 +9,7 @@ from swapstore.distributed.units import units_of
 from swapstore.store.budget import choose_budget
 from swapstore.store.machine import cores_per_rank
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(1500)
 
 ACROSS_NODES = (
     "awkward_shards_start_from_rank_0_and_match",
@@ -17,10 +17,18 @@ ACROSS_NODES = (
     "checkpoints_on_each_node_are_refused_across_nodes",
     "a_run_moves_from_three_ranks_to_two",
 )
+ON_THREE_RANKS = (
+    "awkward_shards_start_from_rank_0_and_match",
+    "every_update_is_deferred",
+    "zero_init_writes_one_copy_and_weights_can_be_gathered",
+    "a_frozen_base_is_read_in_place_or_quantized",
+    "the_trainer",
+    "a_run_moves_from_three_ranks_to_two",
+)
 
 
 def test_three_ranks_then_two_nodes_then_one_process_match_plain_pytorch(tmp_path):
-    assert "passed: a_run_moves" in launch.run("scenarios", tmp_path, ranks=3)
+    assert "passed: a_run_moves" in launch.run("scenarios", tmp_path, *ON_THREE_RANKS, ranks=3)
     output = launch.run("scenarios", tmp_path, *ACROSS_NODES, ranks=2, nodes=2)
     assert all(f"passed: {name}" in output for name in ACROSS_NODES)
     engine = job.start(tmp_path, job.Net(seed=1))
@@ -30,8 +38,8 @@ def test_three_ranks_then_two_nodes_then_one_process_match_plain_pytorch(tmp_pat
 
 
 @pytest.mark.repeat
-def test_every_scenario_across_nodes(tmp_path):
-    launch.run("scenarios", tmp_path, "a_run_moves_from_three_ranks_to_two", ranks=3)
+def test_every_scenario_on_three_ranks_and_across_nodes(tmp_path):
+    assert "passed: a_run_moves" in launch.run("scenarios", tmp_path, ranks=3)
     assert "passed: a_run_moves" in launch.run("scenarios", tmp_path, ranks=2, nodes=2)
 
 

@@ -144,6 +144,7 @@ def test_cpu_checkpointing_keeps_less_for_backward(tmp_path):
     ("name", "ending"),
     [
         ("gan", r"9: discriminator 0\.\d+, generator"),
+        ("generate", r"read 1?\d% of the weights.\n0 bytes were written"),
         ("lora", r"After training: +(\S+)\nSaved adapter: +\1\n"),
         ("trainer", r"adafactor: the best model's loss is 4"),
         ("cpu_checkpointing", r"False: loss (\S+) .*\n.*True: loss \1 "),

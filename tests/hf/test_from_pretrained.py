@@ -259,7 +259,7 @@ def test_a_store_is_required(folder):
 def test_a_truncated_file(folder, open_store):
     save(folder)
     path = folder / "model.safetensors"
-    last = max(tensors_in(str(path)).values(), key=lambda saved: saved.offset)
+    last = max(tensors_in(str(path)).values(), key=lambda saved: saved.spans[0].offset)
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(swapstore.CorruptionError, match=r"model\.safetensors"):
         from_pretrained(folder, open_store())

@@ -71,7 +71,7 @@ class Tier:
         self._ranking: list[Slot] = []
         self._hints: deque[Slot] = deque()
         self._abandoned: deque[tuple[Slot, bool]] = deque()
-        self._pressed = self._warned = False
+        self._pressed = self._warned = self._has_evicted = False
         if register_pool:
             self._register_pool()
         blocks.on_close.callback(self._close)
@@ -139,6 +139,11 @@ class Tier:
                     slot.written = written
                 for slot in unwritten:
                     self._drop(slot)
+
+    def can_keep(self, storage: PagedStorage) -> bool:
+        """Whether everything that has been used so far fits on the device, with this storage."""
+        added = storage.nbytes if storage.slot.memory is None else 0
+        return not self._has_evicted and self.held_bytes + added <= self.limit
 
     def write_back(self, storage: PagedStorage) -> None:
         """Starts to copy a dirty storage to its block."""
@@ -310,6 +315,7 @@ class Tier:
             self._backend.release(memory)
 
     def _remove(self, slot: Slot) -> None:
+        self._has_evicted = True
         if (storage := slot.storage()) is not None:
             self.sync_block(storage)
         self._drop(slot)

@@ -19,6 +19,7 @@ from swapstore.paging.device import BACKENDS, is_supported, resolve
 from swapstore.paging.layouts import is_dense, span_bytes, tiles_of
 from swapstore.paging.leasing import can_lease
 from swapstore.paging.locations import IN_BLOCK, OnDemand, transition
+from swapstore.paging.ops import experts
 from swapstore.paging.ops.foreach import one_by_one
 from swapstore.paging.ops.operands import (
     Args,
@@ -116,6 +117,10 @@ def _handler_on(device_type: str, operator: Operator) -> Handler:
         return _on_metadata
     if internals.is_composite(operator, device_type):
         return internals.decompose  # only seen in inference mode, where autograd has not done it
+    if operator is aten.select.int:
+        return _select
+    if name == "aten::_grouped_mm":
+        return functools.partial(experts.grouped_product, compute)
     if operator.is_view or name in _UNDECLARED_VIEWS:
         return _view
     if name in _FACTORIES:
@@ -130,6 +135,7 @@ def _handler_on(device_type: str, operator: Operator) -> Handler:
         aten.copy_.default: _assign,
         aten.mm.default: _product,
         aten.bmm.default: _product,
+        aten.index.Tensor: experts.gather,
         aten._sparse_mm_reduce_impl.default: _reduce_sparse_product,
         aten.zero_.default: _zero,
         aten.mul_.Tensor: _scale,
@@ -152,6 +158,9 @@ def _compute(
     for tensor in paged:
         if tensor._storage.location.placeholder:
             return _compute_on_placeholders(call, paged)
+    sliced = any(tensor._storage.slices for tensor in paged)
+    if sliced and (result := experts.run_on_slice(call, paged)) is not NotImplemented:
+        return result
     return run_leased(call, paged) if can_lease(paged) else run_oversize(call, paged)
 
 
@@ -186,6 +195,12 @@ def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         if isinstance(views, Tensor):
             return _wrap_view(views, source._storage)
         return [_wrap_view(view, source._storage) for view in views]
+
+
+def _select(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    if args[1] in (0, -3):
+        experts.note_use(args[0])
+    return _view(operator, args, kwargs)
 
 
 def _wrap_view(plain: Tensor, storage: PagedStorage) -> PagedTensor:

@@ -87,6 +87,8 @@ def run_reading(operator: internals.Operator, args: Args, kwargs: Kwargs) -> Any
             blocks = blocks or storage.blocks
             if storage.location is not IN_BLOCK or storage.tier or storage.blocks is not blocks:
                 return NotImplemented
+            if storage.slices:
+                return NotImplemented
             if storage.watch:
                 storage.watch.note_read()
             paged.append(value)
@@ -113,7 +115,7 @@ def run_leased(call: Call, paged: Sequence[PagedTensor]) -> Any:
     if in_pool := lease_offsets(accesses):
         with in_pool as offsets:
             places = dict(zip(accesses, offsets, strict=True))
-            return _run(call, paged, [_in_pool(t, places[t._storage]) for t in paged])
+            return run_on(call, paged, [_in_pool(t, places[t._storage]) for t in paged])
 
     tiers = {storage.tier for storage in accesses if storage.tier}
     started = False
@@ -123,7 +125,7 @@ def run_leased(call: Call, paged: Sequence[PagedTensor]) -> Any:
         with lease(accesses) as memories:
             reals = [view_on(memories[tensor._storage], tensor) for tensor in paged]
             started = True
-            return _run(call, paged, reals)
+            return run_on(call, paged, reals)
 
     # An operation that writes may have done half of it.
     return retry_out_of_memory(tiers, attempt, lambda: not (started and call.writes))
@@ -173,16 +175,28 @@ def run_on_copies(call: Call, paged: Sequence[PagedTensor], limit: int) -> Any:
     )
     copies = {}
     for storage, (first, end) in spans.items():
-        padding = first % TENSOR_ALIGNMENT  # kept, as some kernels' rounding depends on it
-        copies[storage] = new_bytes_for(storage, padding + end - first)[padding:]
+        copies[storage] = _like_range(storage, first, end)
         if not (unread and storage is target._storage):
             storage.read(first, end, copies[storage])
     reals = [view_on(copies[t._storage], t, spans[t._storage][0]) for t in paged]
-    result = _run(call, paged, reals)
+    result = run_on(call, paged, reals)
     for storage, (first, end) in spans.items():
         if accesses[storage] is not Access.READ:
             storage.write(first, end, copies[storage])
     return result
+
+
+def copy_out(tensor: PagedTensor) -> Tensor:
+    """A stand-in outside the pool, with the same strides and alignment."""
+    storage, (first, end) = tensor._storage, byte_range(tensor)
+    memory = _like_range(storage, first, end)
+    storage.read(first, end, memory)
+    return view_on(memory, tensor, first)
+
+
+def _like_range(storage: PagedStorage, first: int, end: int) -> Tensor:
+    padding = first % TENSOR_ALIGNMENT  # kept, as some kernels' rounding depends on it
+    return new_bytes_for(storage, padding + end - first)[padding:]
 
 
 def new_bytes_for(storage: PagedStorage, count: int) -> Tensor:
@@ -204,7 +218,7 @@ def _in_pool(tensor: PagedTensor, offset: int) -> Tensor:
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _run(call: Call, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> Any:
+def run_on(call: Call, paged: Sequence[PagedTensor], reals: Sequence[Tensor]) -> Any:
     """Runs the call with `reals` standing in for `paged`, its paged operands in order."""
     remaining = iter(reals)
     operator, args, kwargs, writes, _ = call.replacing(

@@ -1,11 +1,23 @@
 """The patches that a paged model needs. To add one, declare it and name it here."""
 
-from swapstore.paging.patches import composites, exporting, fsdp, guards, heap, optimizers, tracers
+from swapstore.paging.patches import (
+    composites,
+    exporting,
+    fsdp,
+    grouped,
+    guards,
+    heap,
+    optimizers,
+    quantized,
+    tracers,
+)
 from swapstore.patching import Patch
 
 FOR_MODELS = (
     heap.MALLOC,
     *composites.PATCHES,
+    grouped.GROUPED_MM,
+    quantized.BITSANDBYTES,
     *guards.PATCHES,
     *optimizers.PATCHES,
     fsdp.FSDP2,

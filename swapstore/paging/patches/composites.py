@@ -38,9 +38,13 @@ _COPIED = {
 def _register_kernels() -> None:
     for name, copied in _COPIED.items():
         operator = attrgetter(name)(torch.ops.aten)
-        original = torch.library.get_kernel(operator, _ABOVE_AUTOGRAD).call_boxed
-        kernel = functools.partial(_on_copies, operator, copied, original)
-        _library.impl(operator, kernel, _ABOVE_AUTOGRAD, with_keyset=True)
+        register_above_autograd(operator, functools.partial(_on_copies, operator, copied))
+
+
+def register_above_autograd(operator: Any, kernel: Function) -> None:
+    """For calls with a tensor subclass. It gets the original kernel, the keys and the arguments."""
+    original = torch.library.get_kernel(operator, _ABOVE_AUTOGRAD).call_boxed
+    _library.impl(operator, functools.partial(kernel, original), _ABOVE_AUTOGRAD, with_keyset=True)
 
 
 def _on_copies(

@@ -10,9 +10,11 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from swapstore.paging.access import paged_zeros
 from swapstore.paging.files import tensorfile
 from swapstore.paging.layouts import span_bytes
 from swapstore.paging.ops.addresses import only_comparing
@@ -81,6 +83,9 @@ class _PagedResults(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if function is Tensor.contiguous and len(args) == 1 and not kwargs and _is_strided(args[0]):
+            layout = torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
+            return paged_zeros(args[0], layout).copy_(args[0])  # half of a layer's experts, say
         result = function(*args, **(kwargs or {}))
         operands = tensors_in((*args, *(kwargs or {}).values()))
         source = next(filter(is_paged, operands), None)
@@ -95,6 +100,10 @@ class _PagedResults(TorchFunctionMode):
             return page_copy(tensor, storage)
 
         return map_tensors(page, result)
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    return is_paged(tensor) and not (tensor.is_contiguous() or tensor.requires_grad)
 
 
 _FLATTEN = "_flatten|_flatten_as_ptr"

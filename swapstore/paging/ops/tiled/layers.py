@@ -15,6 +15,7 @@ from torch import Tensor
 from swapstore import internals
 from swapstore.errors import BudgetError
 from swapstore.paging.gradients import gradient_dtype
+from swapstore.paging.ops.experts import slice_of
 from swapstore.paging.ops.operands import Args, Kwargs
 from swapstore.paging.ops.tiled.rows import has_rows, look_up, read_rows, row_tiles, write_rows
 from swapstore.paging.tensor import PagedTensor, alias, is_paged
@@ -22,7 +23,7 @@ from swapstore.sizes import MIB
 from swapstore.store.budget import with_staging
 
 
-def _zero_gradient(weight: PagedTensor) -> PagedTensor:
+def zero_gradient(weight: PagedTensor) -> PagedTensor:
     layout = torch.empty(weight.shape, dtype=gradient_dtype(weight), device="meta")
     if torch.is_grad_enabled():
         both = weight._storage.nbytes * (1 + layout.itemsize / weight.itemsize)
@@ -59,7 +60,7 @@ class _Linear(torch.autograd.Function):
         upstream = upstream.reshape(-1, len(weight))
         flat_inputs = inputs.reshape(-1, weight.shape[1]).to(dtype)
         total = torch.promote_types(dtype, torch.float32)
-        gradient = _zero_gradient(weight) if for_weight or torch.is_grad_enabled() else None
+        gradient = zero_gradient(weight) if for_weight or torch.is_grad_enabled() else None
         input_gradient = torch.zeros_like(flat_inputs, dtype=total) if for_inputs else None
         for first, end in row_tiles(weight):
             part = upstream[:, first:end]
@@ -89,7 +90,7 @@ class _Embedding(torch.autograd.Function):
         if sparse:
             gradient = backward(upstream, ids, len(weight), padding, by_frequency, True)
             return None, gradient, None, None, None
-        gradient = _zero_gradient(weight)
+        gradient = zero_gradient(weight)
         for first, end in row_tiles(weight):
             here = (ids >= first) & (ids < end) & (ids != padding)
             if here.any():
@@ -102,6 +103,8 @@ class _Embedding(torch.autograd.Function):
 
 def _needs_tiles(weight: Tensor) -> bool:
     if not (is_paged(weight) and weight._storage.oversize and has_rows(weight)):
+        return False
+    if slice_of(weight) is not None:
         return False
     # `torch.func` cannot go through tiles, so the layer is left to raise its BudgetError.
     return not internals.in_function_transform()
