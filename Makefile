@@ -67,6 +67,7 @@ bench: $(VENV)/.installed-bench
 	@sh scripts/system-packages.sh $(BIN)/python bench
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest bench -o pythonpath=bench
 	$(BIN)/python bench/compare.py $(ARGS)
+	$(BIN)/python bench/frozen.py
 
 learning: $(VENV)/.installed-bench
 	$(BIN)/python bench/learning.py $(ARGS)
