@@ -1,8 +1,11 @@
 """Train PyTorch models whose state is far larger than GPU memory and RAM."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from swapstore.deepspeed import importing as _importing
+from swapstore.deepspeed import names as _names
 from swapstore.errors import BudgetError as BudgetError
 from swapstore.errors import ConfigError as ConfigError
 from swapstore.errors import CorruptionError as CorruptionError
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from swapstore.engine import add_config_arguments as add_config_arguments
     from swapstore.engine import checkpointing as checkpointing
     from swapstore.engine import init_distributed as init_distributed
+    from swapstore.engine import init_inference as init_inference
     from swapstore.engine import initialize as initialize
     from swapstore.engine import load_config as load_config
     from swapstore.engine import zero as zero
@@ -46,8 +50,7 @@ _PACKAGES = {
         "load_config",
         "add_config_arguments",
         "init_distributed",
-        "checkpointing",
-        "zero",
+        "init_inference",
     ),
     "optim": ("Adam", "AdamW", "SGD", "Lion", "clip_grad_norm_"),
     "paging": ("building", "offload", "offload_activations", "resident", "materialize"),
@@ -58,22 +61,22 @@ _PACKAGES = {
 }
 __all__ = ["BudgetError", "ConfigError", "CorruptionError", "StorageError", "SwapError"]
 __all__ += [name for names in _PACKAGES.values() for name in names]
-_INSTEAD = {
-    "comm": "torch.distributed",
-    "get_accelerator": "torch.accelerator",
-    "ops": "torch.optim",
-}
+__all__ += ["checkpointing", "zero"]
+
+# For `import swapstore.zero` and the rest of DeepSpeed's modules. It is asked last.
+sys.meta_path.append(_importing.Aliases())
 
 
 def __getattr__(name: str) -> Any:
-    if name == "hf":
-        return importlib.import_module("swapstore.hf")
+    if name in ("hf", "lightning"):
+        return importlib.import_module(f"swapstore.{name}")
     for package, names in _PACKAGES.items():
         if name in names:
             value = globals()[name] = getattr(importlib.import_module(f"swapstore.{package}"), name)
             return value
-    hint = f". In place of DeepSpeed's, use {_INSTEAD[name]}" if name in _INSTEAD else ""
-    raise AttributeError(f"module 'swapstore' has no attribute {name!r}{hint}")
+    if name in _names.MODULES or name in _names.MODULES[""] or name in _names.INSTEAD:
+        return _importing.resolve("swapstore", "", name)
+    raise AttributeError(f"module 'swapstore' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -323,3 +323,9 @@ def has_running_statistics(module: torch.nn.Module) -> bool:
 
 
 AccumulateGrad = _C._functions.AccumulateGrad
+
+
+def offset_in_file(tensor: Any) -> int:
+    """Of the first byte of a tensor that `torch.load` has put on the meta device."""
+    start: int = tensor.untyped_storage()._checkpoint_offset
+    return start + int(tensor.storage_offset() * tensor.itemsize)

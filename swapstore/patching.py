@@ -126,5 +126,8 @@ def _wrap(owner: Any, name: str, wrapper: Callable[[Function], Function]) -> Non
     original, declared = getattr(owner, name), inspect.getattr_static(owner, name, None)
     if inspect.isdatadescriptor(declared):  # of an attribute, the setter is wrapped
         return setattr(owner, name, property(original.__get__, wrapper(original.__set__)))
+    if isinstance(declared, classmethod):  # the wrapper gets the class first
+        original = declared.__func__
     wrapped = functools.wraps(original)(wrapper(original))
-    setattr(owner, name, staticmethod(wrapped) if isinstance(declared, staticmethod) else wrapped)
+    is_bound = isinstance(declared, staticmethod | classmethod)
+    setattr(owner, name, type(declared)(wrapped) if is_bound else wrapped)

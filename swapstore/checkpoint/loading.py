@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swapstore.checkpoint import folder, names, optimizer_checks, optimizers, randomness
+from swapstore.checkpoint.joined import members_of
 from swapstore.checkpoint.manifest import Manifest, OptimizerRecord, Tree
 from swapstore.checkpoint.reader import interpreting, reading
 from swapstore.checkpoint.spans import require_plain_values
@@ -24,6 +25,7 @@ from swapstore.optim.in_backward import drop_steps
 from swapstore.optim.state import widened
 from swapstore.paging import identity_of
 from swapstore.paging.gradients import gradient_dtype
+from swapstore.paging.patches import quantized
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.store import signals
 
@@ -57,7 +59,7 @@ def load(
         with ranks.fail_together():
             optimizers.check_arguments(model, optimizer)
             reader = stack.enter_context(reading(path))
-            with _refusing(reader.path):
+            with refusing(reader.path):
                 plan = _Plan(
                     reader.manifest, names.unwrapped(model), optimizer, missing, ranks.rank
                 )
@@ -74,13 +76,14 @@ def load(
         workers = stack.enter_context(reader.working("Loading", checked + again))
         with ranks.fail_together():
             reader.read(checked, targets.fresh, workers)
-            with _refusing(reader.path):
+            with refusing(reader.path):
                 values = plan.decode()
                 check_extra(values["extra"])
         with ranks.fail_together():
             drop_steps(model.parameters())
-            if isinstance(optimizer, RuleOptimizer):
-                expect_new_weights(optimizer)
+            for member in members_of(optimizer):
+                if isinstance(member, RuleOptimizer):
+                    expect_new_weights(member)
             overwriting.enter_context(targets.overwriting())
             reader.read(again, targets.live, workers)
             with _installing(reader.path):
@@ -91,7 +94,7 @@ def load(
 
 
 @contextlib.contextmanager
-def _refusing(path: pathlib.Path) -> Iterator[None]:
+def refusing(path: pathlib.Path) -> Iterator[None]:
     try:
         with interpreting(path):
             yield
@@ -155,7 +158,8 @@ class _Plan:
         randomness.check(values["random"])
         for name, value in values["model"].items():
             present = self._state[self._keys[name]]
-            if isinstance(present, Tensor) and not name.endswith("_extra_state"):
+            is_part = quantized.is_part(self._keys[name], self._state)  # as long as its JSON is
+            if isinstance(present, Tensor) and not (name.endswith("_extra_state") or is_part):
                 _require_shape(value, present, name)
                 if value.layout != present.layout:
                     raise Mismatch(f"{name} is {present.layout}, and was saved as {value.layout}")
@@ -173,10 +177,12 @@ class _Plan:
     def install(self, values: dict[str, Any]) -> None:
         if values["model"]:
             self._state.update({self._keys[name]: value for name, value in values["model"].items()})
+            quantized.load_parts(self._state)
             self._model.load_state_dict(self._state)
         if self._optimizer is not None and self._manifest.optimizer:
             optimizers.install(self._optimizer, values["optimizer"], self._manifest.optimizer)
-            unfinished_steps.discard(self._optimizer)
+            for member in members_of(self._optimizer):
+                unfinished_steps.discard(member)
         if "gradients" in values:
             for name, parameter in names.parameters(self._model).items():
                 gradient = values["gradients"].get(name)
@@ -192,7 +198,7 @@ class _Plan:
             saved = {name: saved[name] for name in saved if name in state}
             state = {name: state[name] for name in saved}
         elif missing == "frozen":
-            state = {n: v for n, v in state.items() if n in saved or not names.is_frozen(v)}
+            state = {n: v for n, v in state.items() if n in saved or not names.of_frozen(n, state)}
         for owner, has, lacks in (("model", state, saved), ("checkpoint", saved, state)):
             if strays := [name for name in has if name not in lacks]:
                 raise Mismatch(f"only the {owner} has {first_few(strays)}")
@@ -202,12 +208,14 @@ class _Plan:
                 if names.bare(name) in state:
                     require_plain_values(tensor, name)
                 own.add(identity_of(tensor))
+                own |= {identity_of(getattr(*part)) for part in quantized.parts_of(tensor)}
         others = {}
         for name, value in state.items():
             dense = isinstance(value, Tensor) and value.layout == torch.strided
             key = tensor_key(saved[name])
             if not (dense and identity_of(value) in own):
-                if dense and key and not name.endswith("_extra_state"):
+                is_free = name.endswith("_extra_state") or quantized.is_part(name, state)
+                if dense and key and not is_free:
                     self.targets.require_like(key, value, name)
                 others[name] = saved[name]
             elif key is None:

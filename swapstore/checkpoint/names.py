@@ -1,9 +1,12 @@
 """Names as the bare model has them, so that its weights load with or without its wrappers."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+
+from swapstore.paging.patches import quantized
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -21,8 +24,13 @@ def bare(name: str) -> str:
 
 
 def state_of(model: nn.Module, with_frozen: bool = True) -> dict[str, Any]:
-    items = model.state_dict(keep_vars=True).items()
-    return {bare(name): value for name, value in items if with_frozen or not is_frozen(value)}
+    state = model.state_dict(keep_vars=True)
+    return {bare(name): state[name] for name in state if with_frozen or not of_frozen(name, state)}
+
+
+def of_frozen(name: str, state: Mapping[str, Any]) -> bool:
+    """Whether that entry is a frozen weight, or the scales of one."""
+    return is_frozen(state[name]) or quantized.is_part(name, state)
 
 
 def is_frozen(value: object) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from swapstore import internals
+from swapstore.checkpoint.joined import Joined
 from swapstore.checkpoint.optimizers import by_index, kind_of, reads_our_state
 from swapstore.kernels.arrays import Array
 from swapstore.optim.base import RuleOptimizer, all_parameters, state_arrays
@@ -18,7 +19,7 @@ from swapstore.optim.state import FINGERPRINT, MASTER_NAMES, dtype_name, shape_o
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # What each of torch's optimizers keeps beside `step`, once a parameter has had one.
-_STATE = {
+STATE_NAMES = {
     "Adadelta": ("square_avg", "acc_delta"),
     "Adafactor": (),
     "Adagrad": ("sum",),
@@ -34,12 +35,16 @@ _STATE = {
 }
 _NUMBERS = {"step", "eta", "mu", "mu_product", FINGERPRINT}
 _OPTIONAL = {"max_exp_avg_sq", "grad_avg", "momentum_buffer", "variance"}
-_PER_ELEMENT = _OPTIONAL.union(MASTER_NAMES, *_STATE.values())
+_PER_ELEMENT = _OPTIONAL.union(MASTER_NAMES, *STATE_NAMES.values())
 _REAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def check(state_dict: Any, optimizer: Optimizer) -> None:
     """Checks what is known of the optimizer. One that loads in its own way has to judge itself."""
+    if isinstance(optimizer, Joined):
+        for member, part in optimizer.parts_of(state_dict):
+            check(part, member)
+        return
     for index, parameter in by_index(state_dict, optimizer).items():
         state = state_dict.get("state", {}).get(index) if reads_our_state(optimizer) else None
         if isinstance(state, dict):  # we decode it, whoever loads it
@@ -118,11 +123,15 @@ def _check_state(
     for name, value in state.items():
         if not _fits(name, value, parameter, arrays.get(name)):
             raise ValueError(f"the optimizer's {name} does not fit its parameter")
-    if arrays or kind in _STATE:
-        step = state["step"] if kind in _STATE else state.get("step", 1)  # torch's SGD has none
+    if arrays or kind in STATE_NAMES:
+        step = (
+            state["step"] if kind in STATE_NAMES else state.get("step", 1)
+        )  # torch's SGD has none
         if not float(step) >= 0:
             raise ValueError("the optimizer's step is not a count")
-        needed = tuple(a.name for a in arrays.values() if not a.optional) or _STATE.get(kind, ())
+        needed = tuple(a.name for a in arrays.values() if not a.optional) or STATE_NAMES.get(
+            kind, ()
+        )
         if kind == "Adafactor":
             needed = ("row_var", "col_var") if parameter.dim() > 1 else ("variance",)
         present = {*state, *(moment.name for moment in coded_moments(state))}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swapstore.checkpoint import names
+from swapstore.checkpoint.joined import Joined
 from swapstore.checkpoint.manifest import OptimizerRecord
 from swapstore.errors import ConfigError
 from swapstore.kernels.arrays import MOMENTS
@@ -26,6 +27,8 @@ def check_arguments(model: object, optimizer: object) -> None:
 
 def kind_of(optimizer: Optimizer) -> str:
     """Optimizers of one kind read each other's state, as our AdamW and torch's do."""
+    if isinstance(optimizer, Joined):
+        return "+".join(map(kind_of, optimizer.members))
     for cls in type(optimizer).__mro__:
         if cls is not Optimizer and cls.__module__.startswith("torch.optim."):
             return cls.__name__
@@ -79,6 +82,10 @@ def by_index(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[Any, Tens
 
 def install(optimizer: Optimizer, state_dict: dict[str, Any], record: OptimizerRecord) -> None:
     """Hands over the state's tensors themselves, unrounded and without a copy."""
+    if isinstance(optimizer, Joined):
+        for member, part in optimizer.parts_of(state_dict):
+            install(member, part, record)
+        return
     states = state_dict.get("state", {})
     if isinstance(optimizer, RuleOptimizer):
         donated = {i: Donated(states[i]) for i in by_index(state_dict, optimizer) if i in states}

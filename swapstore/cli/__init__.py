@@ -5,12 +5,14 @@ import typer
 from swapstore.cli.bench import bench
 from swapstore.cli.doctor import doctor
 from swapstore.cli.plan import plan
+from swapstore.cli.run import run
 from swapstore.cli.serve import serve
 from swapstore.cli.top import top
 from swapstore.cli.verify import verify
 from swapstore.errors import SwapError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(bench)
 app.command()(plan)
 app.command()(doctor)

@@ -66,6 +66,13 @@ def export_place(port: int = 29500, with_address: bool = True) -> None:
     os.environ.update({name: str(_variable(name, value)) for name, value in place.items()})
 
 
+def export_any_place(port: int = 29500) -> None:
+    """The same, and with no launcher those of a lone rank. DeepSpeed's scripts read them."""
+    export_place(port)
+    for name, value in zip(_PLACE, (global_rank(), world_size(), local_rank()), strict=True):
+        os.environ[name] = str(value)
+
+
 def spans_nodes() -> bool:
     """Whether the ranks are on several nodes. All of them have to ask."""
     nodes: list[object] = [None] * world_size()

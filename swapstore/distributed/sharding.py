@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 from swapstore import internals
 from swapstore.distributed import lockstep
 from swapstore.distributed.ranks import Ranks
-from swapstore.distributed.units import units_of
+from swapstore.distributed.units import NOT_CALLED, units_of
 from swapstore.errors import ConfigError
 from swapstore.optim.state import SCALE_NAMES, new_state
 from swapstore.paging import identity_of, is_in_file, load_part, user_attributes
@@ -63,8 +63,9 @@ def shard(model: nn.Module, device: torch.device) -> None:
         # Or else ranks that used different experts would reduce different gradients as one.
         if reduce_unused := getattr(unit, "set_reduce_scatter_unused_params", None):
             reduce_unused(True, recurse=False)
-    if hasattr(model, "generate"):
-        register_fsdp_forward_method(model, "generate")
+    for module in model.modules() if vars(model).get(NOT_CALLED) else [model]:
+        if hasattr(module, "generate"):
+            register_fsdp_forward_method(module, "generate")
 
 
 def successor_of(item: Any) -> Any:

@@ -7,6 +7,10 @@ from torch import nn
 
 _LARGE = 1 << 20  # parameters
 
+# Attributes of a module, set to True.
+LEAF = "_z3_leaf"  # it is gathered whole, whichever of its children run
+NOT_CALLED = "_is_not_called"  # other methods than `forward` use its children
+
 # Their forward passes read their children's weights without calling those children.
 _INDIVISIBLE = (
     nn.MultiheadAttention,
@@ -32,7 +36,11 @@ def units_of(model: nn.Module) -> list[nn.Module]:
     else:
         units = list(filter(stands_alone, repeated_layers(model)))
         units = units or list(filter(stands_alone, _large(model, set())))
-    return list(dict.fromkeys([*units, *_callable_tops(model)]))
+    tops = _callable_tops(model)
+    if vars(model).get(NOT_CALLED):
+        tops = (top for child in model.children() for top in _callable_tops(child))
+        tops = filter(stands_alone, tops)
+    return list(dict.fromkeys([*units, *tops]))
 
 
 def _is_callable(module: nn.Module) -> bool:
@@ -42,7 +50,7 @@ def _is_callable(module: nn.Module) -> bool:
 
 def _children(module: nn.Module) -> list[nn.Module]:
     is_whole = isinstance(module, _INDIVISIBLE) or nn.utils.parametrize.is_parametrized(module)
-    return [] if is_whole else list(module.children())
+    return [] if is_whole or vars(module).get(LEAF) else list(module.children())
 
 
 def _callable_tops(module: nn.Module) -> Iterator[nn.Module]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from swapstore import running
 from swapstore.distributed.launching import world_size
 from swapstore.engine.config import Config
 from swapstore.errors import ConfigError
@@ -89,7 +90,8 @@ def check_update_in_backward(config: Config, caller: Caller, own_norm: float | N
     conflicts: dict[str, str] = {}  # and the way out of each
     if 0 < config.gradient_clipping < math.inf:
         default = "" if "gradient_clipping" in config.model_fields_set else ", its default"
-        conflicts[f"{caller.clipping} ({config.gradient_clipping}{default})"] = caller.no_clipping
+        way_out = "add --no-clip" if running.overrides() else caller.no_clipping
+        conflicts[f"{caller.clipping} ({config.gradient_clipping}{default})"] = way_out
     if own_norm and own_norm < math.inf:
         conflicts[f"the optimizer's max_grad_norm ({own_norm})"] = "make the optimizer without it"
     if config.fp16.enabled and config.fp16.loss_scale != 1:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, Self
-from weakref import WeakMethod
+from weakref import WeakMethod, ref
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +12,23 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
+from swapstore import running
 from swapstore.checkpoint import export, folder, names
-from swapstore.checkpoint.loading import load
+from swapstore.checkpoint.loading import Missing, load
 from swapstore.checkpoint.saving import save
+from swapstore.checkpoint.zero import is_zero
 from swapstore.distributed import launching, lockstep
 from swapstore.distributed.ranks import Ranks
-from swapstore.engine import checkpointing, extras, saving, schedules, stores
+from swapstore.engine import checkpointing, crossing, extras, saving, schedules, stores, weights
 from swapstore.engine.config import Config, fill
 from swapstore.engine.getters import Getters
 from swapstore.engine.loader import make_loader
 from swapstore.engine.progress import Progress
+from swapstore.engine.wrapped import look_wrapped
 from swapstore.errors import ConfigError
 from swapstore.log import logger
 from swapstore.optim.base import RuleOptimizer, all_parameters
-from swapstore.paging import offload_activations
+from swapstore.paging import leave_device, offload_activations
 from swapstore.store import Store, signals
 from swapstore.training.accumulation import Accumulator
 from swapstore.training.interleaving.group import current_call
@@ -35,6 +38,8 @@ from swapstore.training.scaling import LossScaler
 from swapstore.training.updater import Updater
 
 _COUNTERS = ("micro_steps", "global_steps", "global_samples", "skipped_steps")
+
+_optimizers: list[ref[Optimizer]] = []  # of all engines, the latest last
 
 
 class Engine(Getters, nn.Module):
@@ -79,6 +84,8 @@ class Engine(Getters, nn.Module):
         self._updater: Updater | None = None
         if optimizer is not None:
             self._updater = Updater(optimizer, self._gradients, config.gradient_clipping)
+            look_wrapped(optimizer)
+            _optimizers[:] = [*(each for each in _optimizers if each()), ref(optimizer)]
         self._batch_start = 0  # `micro_steps` at the last update
         self._interruptions = signals.interruptions()  # at the last `step`
         stores.join(store, self)
@@ -196,6 +203,24 @@ class Engine(Getters, nn.Module):
     def empty_partition_cache(self) -> None:
         """Accepted for DeepSpeed's sake: the pool empties itself."""
 
+    def offload_states(
+        self,
+        include: object = None,
+        device: object = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Frees the GPU. Optimizer state is never there, and the rest comes back as it is used."""
+        leave_device(self.module.parameters())
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Accepted for DeepSpeed's sake: weights are fetched ahead of their use."""
+
+    def compile(self, *args: Any, compile_kwargs: Any = None, **kwargs: Any) -> None:
+        super().compile(*args, **kwargs, **compile_kwargs or {})
+
     def deepspeed_io(
         self,
         dataset: Any,
@@ -279,14 +304,15 @@ class Engine(Getters, nn.Module):
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
         Accumulator.close()
-        extra = load(
-            path,
-            self.module,
-            optimizer,
-            missing="none" if load_module_strict else "any",
-            with_randomness=optimizer is not None,
-            check_extra=functools.partial(extras.check_engines, scheduler),
-        )
+        missing: Missing = "none" if load_module_strict else "any"
+        if is_zero(path):
+            accumulation = self._batches.accumulation
+            extra = crossing.load_run(
+                path, self.module, optimizer, scheduler, missing, accumulation
+            )
+        else:
+            check = functools.partial(extras.check_engines, scheduler)
+            extra = load(path, self.module, optimizer, missing, optimizer is not None, check)
         state = extra["engine"]
         if not load_module_only:
             for name in _COUNTERS:
@@ -318,11 +344,21 @@ class Engine(Getters, nn.Module):
         state = names.state_of(self.module, with_frozen=not exclude_frozen_parameters)
         return {name: v.detach() if isinstance(v, Tensor) else v for name, v in state.items()}
 
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        return weights.consolidated(self.module, with_frozen=not exclude_frozen_parameters)
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
+
     def close(self) -> None:
         """Closes the store that the config opened, unless another engine still uses it."""
         stores.leave(self.store, self)
 
-    destroy = close
+    def destroy(self) -> None:
+        """Scripts that were written for DeepSpeed go on using the model, so theirs stays open."""
+        if not running.is_standing_in:
+            self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -346,7 +382,8 @@ class Engine(Getters, nn.Module):
         self._losses += 1
 
     def _update(self, updater: Updater, lr_kwargs: dict[str, Any]) -> None:
-        advise(self.module, self._gradients.passes, "see swapstore.interleave")
+        flag = ", or with a Trainer add --interleave" * running.is_standing_in
+        advise(self.module, self._gradients.passes, f"see swapstore.interleave{flag}")
         is_applied = updater.step()
         updater.optimizer.zero_grad()
         if not is_applied:
@@ -369,6 +406,14 @@ class Engine(Getters, nn.Module):
         self._batches, self._config = config.batches(self.world_size), config
         self._gradients.micro_batches = self._batches.accumulation
         self._gradients.watch()
+
+
+def optimizer_of(parameter: Tensor) -> Optimizer | None:
+    """That of the latest engine which trains it."""
+    for optimizer in filter(None, (each() for each in reversed(_optimizers))):
+        if parameter in optimizer.state or any(p is parameter for p in all_parameters(optimizer)):
+            return optimizer
+    return None
 
 
 def _halved(tensor: Tensor) -> Tensor:

@@ -56,6 +56,10 @@ class Getters:
     def zero_optimization_partition_weights(self) -> bool:
         return self.zero_optimization_stage() == 3
 
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """Whatever the config says: they are streamed, and without this the Trainer saves none."""
+        return True
+
     def optimizer_name(self) -> str | None:
         return self._config.optimizer.type.lower() if self._config.optimizer else None
 

@@ -19,8 +19,10 @@ from swapstore.training.precision import Precision, accumulate_in_fp32
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def place_by_config(model: nn.Module, config: Config, device: torch.device | None = None) -> Store:
-    """Returns the model's own store if it has one, and else the config's."""
+def place_by_config(
+    model: nn.Module, config: Config, device: torch.device | None = None, store: Store | None = None
+) -> Store:
+    """Returns the model's own store if it has one, and else the given one or the config's."""
     refuse_partitioned(model)
     if launching.world_size() > 1:
         launching.init_distributed()
@@ -28,7 +30,7 @@ def place_by_config(model: nn.Module, config: Config, device: torch.device | Non
     if config.checkpoint.use_node_local_storage:
         saving.require_one_node("checkpoint.use_node_local_storage")
     serve_metrics(config)
-    store = store_of(model.parameters()) or store_for(config)
+    store = store_of(model.parameters()) or store or store_for(config)
     if config.nvme_paths and not store.stats().drives:
         logger.warning(
             "The config's nvme_path is not used: the model is already in a store with no drive."

@@ -57,14 +57,4 @@ def find(directory: folder.Location, tag: object) -> Path | None:
             return None
         except OSError as error:
             raise ConfigError(f"Cannot read {str(latest)!r}: {error}.") from error
-    path = folder_for(directory, tag)
-    refuse_deepspeeds(path)
-    return path
-
-
-def refuse_deepspeeds(path: Path) -> None:
-    if any(path.glob("*model_states.pt")):
-        raise ConfigError(
-            f"{str(path)!r} is DeepSpeed's own checkpoint, which swapstore does not read. Convert "
-            "its weights with the zero_to_fp32.py beside it, and load those into the model."
-        )
+    return folder_for(directory, tag)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from swapstore import running
 from swapstore.distributed import launching, sharding
-from swapstore.engine import adopting, optimizers, placing, schedules
+from swapstore.engine import adopting, optimizers, placing, schedules, stores
 from swapstore.engine.config import Config, Source, load_config
 from swapstore.engine.engine import Engine
 from swapstore.errors import ConfigError
@@ -44,6 +45,8 @@ def initialize(
     if not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
         raise ConfigError(f"optimizer= must be a torch optimizer, not {type(optimizer).__name__}.")
     source = _choose_config(args, config, config_params)
+    if running.is_standing_in:
+        launching.export_any_place(distributed_port)
     if launching.was_launched():
         launching.init_distributed(
             distributed_port=distributed_port, dist_init_required=dist_init_required
@@ -52,6 +55,8 @@ def initialize(
         args.local_rank = launching.local_rank()
     settings = load_config(source)
     is_configs = optimizer is None
+    if running.is_standing_in and is_configs and not settings.optimizer:
+        settings = stores.beside_the_policy(settings)
     if settings.swapstore.update_in_backward and (optimizer is not None or settings.optimizer):
         adopting.check_update_in_backward(settings, adopting.ENGINE)  # before the model changes
     parameters = _listed(model.parameters() if model_parameters is None else model_parameters)

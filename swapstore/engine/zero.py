@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swapstore.distributed.launching import global_rank
+from swapstore import running
+from swapstore.distributed.launching import export_any_place, global_rank, init_distributed
 from swapstore.engine.config import Source, load_config
 from swapstore.engine.placing import precision_of
 from swapstore.engine.stores import store_for
@@ -46,6 +47,11 @@ class Init(contextlib.ExitStack):
         source = config if config_dict_or_path is None else config_dict_or_path
         if refused := [name for name in _REFUSED if enabled and not_needed.get(name)]:
             raise ConfigError(f"zero.Init does not support {', '.join(refused)}.")
+        if enabled and running.is_standing_in:
+            export_any_place()
+            init_distributed()
+        if source is None and "zero_optimization.offload_param" in running.overrides():
+            source = {}
         if enabled and source is None:
             logger.warning(
                 "zero.Init has no config, so the model stays in RAM until initialize pages it. "

@@ -35,11 +35,13 @@ class SteppedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 class PagedAccelerator(Accelerator):  # type: ignore[misc]
     loss_scaler: LossScaler
     adopt: Callable[[Optimizer], None]  # applies the config to an optimizer
+    place_other: Callable[[nn.Module], None]  # pages a reference, reward or teacher model
     updater: Updater | None = None
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        """It is where it belongs already. `torch.compile` would run its operations eagerly."""
+        """It is not wrapped. `torch.compile` would run its operations eagerly."""
         if model not in self._models:
+            self.place_other(model)
             self._models.append(model)
         return model
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from swapstore import running
 from swapstore.distributed import launching
 from swapstore.engine.config import Config, fill, load_config
 from swapstore.engine.stores import store_for
@@ -17,6 +18,7 @@ from swapstore.errors import ConfigError
 from swapstore.store import Store
 from swapstore.store.launchers import local_ranks
 
+_USE_DEEPSPEED = "ACCELERATE_USE_DEEPSPEED"
 CLAIMED = "_has_swapstore_trainer"
 _LOADED = "_swapstore_config"  # kept, so that what it has to report is logged once
 
@@ -26,12 +28,14 @@ class ArgumentsMixin:
 
     def __post_init__(self) -> None:
         # transformers would import DeepSpeed for it.
-        source = vars(self)["deepspeed"]
+        source = vars(self)["deepspeed"] or _from_accelerate(self)
+        if source and running.overrides().get("gradient_clipping") == 0:
+            self.max_grad_norm = 0.0
         self.deepspeed = None
         if source and not torch.accelerator.is_available():
             self.use_cpu = True  # or else accelerate would not see the other ranks
         try:
-            with _as_under_torchrun() if source else contextlib.nullcontext():
+            with _as_under_torchrun() if source else contextlib.nullcontext(), without_plugin():
                 super().__post_init__()  # type: ignore[misc]
         finally:
             self.deepspeed = source
@@ -115,6 +119,29 @@ def filled_from(args: Any, config: Config, total_steps: int | None = None) -> Co
             'Set those keys to "auto".'
         )
     return fill(config, values)
+
+
+def _from_accelerate(args: Any) -> dict[str, Any] | None:
+    """The config that `accelerate launch` describes in the environment, if its yaml has one."""
+    if os.environ.get(_USE_DEEPSPEED, "").lower() != "true":
+        return None
+    from accelerate import DeepSpeedPlugin
+
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if precision in ("bf16", "fp16") and not (args.bf16 or args.fp16):
+        setattr(args, precision, True)
+    return dict(DeepSpeedPlugin().deepspeed_config)
+
+
+@contextlib.contextmanager
+def without_plugin() -> Iterator[None]:
+    """Hides the variable by which accelerate and transformers would start DeepSpeed itself."""
+    value = os.environ.pop(_USE_DEEPSPEED, None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ[_USE_DEEPSPEED] = value
 
 
 @contextlib.contextmanager

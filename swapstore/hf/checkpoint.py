@@ -11,17 +11,19 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from swapstore import running
 from swapstore.errors import ConfigError
 from swapstore.store import Store, blocks_of
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _CODE_OPTIONS = ("code_revision", "trust_remote_code")
-_QUANTIZERS = ("bitsandbytes", "torchao")
+QUANTIZERS = ("bitsandbytes", "torchao")
+_QUANTIZATION = "quantization_config"
 _IN_CACHE = re.compile(r"(^|/)models--[^/]+/snapshots/")  # whose files are never written twice
 
 
 def refuse_deepspeeds_loader() -> None:
-    if is_deepspeed_zero3_enabled():
+    if is_deepspeed_zero3_enabled() and not running.is_standing_in:
         raise ConfigError(
             "An HfDeepSpeedConfig, or transformers' own TrainingArguments with `deepspeed=`, would "
             "have DeepSpeed partition the weights as they load. Remove the first, and replace "
@@ -64,16 +66,31 @@ def is_quantized(name: str, quantizations: list[Any]) -> bool:
     for settings in chosen:
         if not isinstance(settings, dict | QuantizationConfigMixin):
             raise ConfigError(f"quantization_config={settings!r} is not one of transformers'.")
-        fields = settings if isinstance(settings, dict) else vars(settings)
-        is_bnb = fields.get("load_in_4bit") or fields.get("load_in_8bit")
-        method = fields.get("quant_method") or ("bitsandbytes" if is_bnb else None)
-        if method not in _QUANTIZERS:
+        if (method := _method_of(settings)) not in QUANTIZERS:
             raise ConfigError(
                 f"By its quantization_config, {name!r} is quantized with "
-                f"{getattr(method, 'value', method)}, and only weights of bitsandbytes and torchao "
+                f"{method}, and only weights of bitsandbytes and torchao "
                 "can be paged. Use one of those on the model that it was made from."
             )
     return bool(chosen)
+
+
+def quantizers_of(name: Any, options: dict[str, Any]) -> set[str | None]:
+    """For any call of transformers' `from_pretrained`, whose `name` may be None."""
+    config = options.get("config") or name
+    if isinstance(config, str | os.PathLike):
+        hub = _pick(options, _HUB_OPTIONS)
+        own = [transformers.PreTrainedConfig.get_config_dict(config, **hub)[0].get(_QUANTIZATION)]
+    else:
+        own = quantizations_in(config) if config else []
+    return {_method_of(each) for each in (options.get(_QUANTIZATION), *own) if each is not None}
+
+
+def _method_of(settings: Any) -> str | None:
+    fields = settings if isinstance(settings, dict) else vars(settings)
+    is_bnb = fields.get("load_in_4bit") or fields.get("load_in_8bit")
+    method = fields.get("quant_method") or ("bitsandbytes" if is_bnb else None)
+    return getattr(method, "value", method)
 
 
 def architecture_of(name: str, config: Any) -> Any:

@@ -7,6 +7,7 @@ subclass's own `training_step`, and the others only collect their losses.
 from collections.abc import Sequence
 from typing import Any
 
+from swapstore.engine.engine import Engine
 from swapstore.errors import ConfigError
 from swapstore.training.interleaving.planning import interleave_one_update
 
@@ -37,7 +38,8 @@ class _Replay:
                 return self._step(model, batch, *args, **kwargs)
 
             model.train()  # as each step does, which after an evaluation would be a change
-            self._losses = interleave_one_update(model, step, batches, trainer, _HARMLESS, set_sync)
+            inner = model.module if isinstance(model, Engine) else model
+            self._losses = interleave_one_update(inner, step, batches, trainer, _HARMLESS, set_sync)
             set_sync(0)
             trainer.training_step = self
         if len(self._losses) == 1:

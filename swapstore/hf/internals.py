@@ -28,6 +28,8 @@ from swapstore.store import Store
 _JOINS = {"MergeModulelist", "Concatenate"}
 _WRAPPERS = {"Bnb4bitDeserialize", "Bnb8bitDeserialize"}
 
+LIVE_CONFIG = "_hf_deepspeed_config_weak_ref"  # in `transformers.integrations.deepspeed`
+
 
 @dataclass
 class _Load:
@@ -44,6 +46,10 @@ class _Load:
 
 _one_at_a_time = threading.RLock()  # transformers changes global state as it loads
 _load: ContextVar[_Load | None] = ContextVar("load", default=None)  # this thread's
+
+
+def is_loading() -> bool:
+    return _load.get() is not None
 
 
 @contextlib.contextmanager

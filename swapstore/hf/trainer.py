@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,18 +16,20 @@ from swapstore.checkpoint import folder
 from swapstore.checkpoint.export import exportable, exporting
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
+from swapstore.checkpoint.zero import is_zero
 from swapstore.distributed import launching
 from swapstore.distributed.ranks import Ranks
-from swapstore.engine import adopting, checkpointing, extras, optimizers, placing, saving
+from swapstore.engine import adopting, checkpointing, crossing, extras, optimizers, placing, saving
 from swapstore.engine.config import Config
 from swapstore.engine.placing import DTYPES
 from swapstore.engine.progress import Progress
 from swapstore.engine.startup import check_accumulation, scheduler_from
 from swapstore.errors import ConfigError
 from swapstore.hf.accelerator import PagedAccelerator, SteppedOptimizer
-from swapstore.hf.arguments import CLAIMED, config_of, filled_from
+from swapstore.hf.arguments import CLAIMED, ArgumentsMixin, config_of, filled_from, without_plugin
 from swapstore.hf.interleaving import interleave_training_steps, stop_interleaving
 from swapstore.hf.optimizers import check_class, reading_their_state, replacement_for
+from swapstore.hf.streaming import streaming_into
 from swapstore.paging import offload_activations, store_of
 from swapstore.store import Store
 from swapstore.training.interleaving.planning import advise
@@ -51,13 +54,24 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     _settings: Config | None = None
     _whole_weights: dict[str, Tensor] | None = None  # of a sharded model, while it is saved
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Models that the trainer loads by name, as TRL's do, stream into the store."""
+        given = *args, *kwargs.values()
+        models = (model for model in given if isinstance(model, nn.Module))
+        configured = (a for a in given if isinstance(a, ArgumentsMixin) and vars(a)["deepspeed"])
+        store = store_of(p for model in models for p in model.parameters())
+        store = store or next((arguments.store for arguments in configured), None)
+        with streaming_into(store) if store else contextlib.nullcontext():
+            super().__init__(*args, **kwargs)
+
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
         paged = isinstance(self.model, nn.Module) and store_of(self.model.parameters())
-        if not (args.deepspeed or paged):
+        has_plugin = getattr(args, "deepspeed_plugin", None) is not None
+        if not (args.deepspeed or paged or has_plugin):
             super().create_accelerator_and_postprocess()
             return
-        if getattr(args, "deepspeed_plugin", None) is not None or args.fsdp:
+        if has_plugin or args.fsdp:
             raise ConfigError(
                 "These TrainingArguments have set up DeepSpeed or FSDP. Use "
                 "swapstore.hf.TrainingArguments or ArgumentsMixin, and leave `fsdp` unset."
@@ -73,7 +87,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._config = config_of(args)
         settings = self._follow_arguments()
         setattr(args, CLAIMED, True)
-        super().create_accelerator_and_postprocess()
+        with without_plugin():
+            super().create_accelerator_and_postprocess()
+        self.accelerator.place_other = functools.partial(_place_other, weakref.ref(self))
         self.accelerator.__class__ = PagedAccelerator
         self.accelerator.loss_scaler = LossScaler(settings.fp16)
         self.accelerator.adopt = functools.partial(_adopt, args, self._config)
@@ -220,12 +236,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """Ours is loaded later and at once, when the optimizer exists."""
-        for inner in Path(resume_from_checkpoint).glob("global_step*"):
-            saving.refuse_deepspeeds(inner)
-        if not self._is_ours(resume_from_checkpoint):
+        if not (self._is_ours(resume_from_checkpoint) or self._engines(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint and (path := self._engines(checkpoint)):
+            self._resume_engines(path, Path(checkpoint, "scheduler.pt"))
+            return
         if checkpoint is None or not self._is_ours(checkpoint):
             with reading_their_state(self._bare_optimizer):
                 super()._load_optimizer_and_scheduler(checkpoint)
@@ -247,8 +264,27 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         best = self.state.best_model_checkpoint
         if self._is_ours(best):
             load(Path(best, _FOLDER), self.model, None, "frozen", with_randomness=False)
+        elif path := self._engines(best):
+            crossing.load_run(path, self.model, None, None, "frozen")
         else:
             super()._load_best_model()
+
+    def _engines(self, checkpoint: str) -> Path | None:
+        """The folder in it that DeepSpeed's engine saved."""
+        path = max(Path(checkpoint).glob("global_step*"), default=None) if self._settings else None
+        if path and not is_zero(path):
+            raise ConfigError(
+                f"transformers' own Trainer saved {checkpoint!r} under `swapstore run`. Resume it "
+                "in the same way."
+            )
+        return path
+
+    def _resume_engines(self, path: Path, beside: Path) -> None:
+        schedule = torch.load(beside, weights_only=True) if beside.exists() else None
+        optimizer, scheduler = self._bare_optimizer, self.lr_scheduler
+        extra = crossing.load_run(path, self.model, optimizer, scheduler, "frozen", 1, schedule)
+        scheduler.load_state_dict(extra["engine"]["scheduler"])
+        self.accelerator.updater.restore_scale(extra["engine"]["loss_scaler"])
 
     def _is_ours(self, checkpoint: str) -> bool:
         found = os.path.lexists(Path(checkpoint, _FOLDER))
@@ -265,6 +301,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _saves_frozen(self) -> bool:
         """An adapter's checkpoints leave the base model out, as the plain Trainer's do."""
         return not getattr(self.model, "peft_config", None)
+
+
+def _place_other(reference: weakref.ref[TrainerMixin], model: nn.Module) -> None:
+    """Anything that is not the trained model, or a wrapper round it, goes to that one's store."""
+    if (trainer := reference()) and trainer._settings and trainer.store:
+        trained = set(map(id, trainer.model.parameters()))
+        if trained.isdisjoint(map(id, model.parameters())):
+            placing.place_by_config(model, trainer._settings, trainer.args.device, trainer.store)
 
 
 def _adopt(args: Any, config: Config, optimizer: Optimizer) -> None:

@@ -172,6 +172,13 @@ def finish_updates(tensors: Iterable[Tensor]) -> None:
         blocks.finish_updates()
 
 
+def leave_device(tensors: Iterable[Tensor]) -> None:
+    """Empties the tiers that these are on. They come back as they are used."""
+    for tier in {t._storage.tier for t in map(local_of, tensors) if is_paged(t)}:
+        if tier:
+            tier.empty()
+
+
 def cache_bytes(tensors: Iterable[Tensor]) -> int | None:
     """How much stays at hand where the first paged one computes. None if none is paged."""
     storage = next((t._storage for t in map(local_of, tensors) if is_paged(t)), None)

@@ -68,7 +68,8 @@ class PagedTensor(Tensor):
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
         self.__dict__["_is_param"] = value
-        self._page_gradients()
+        if self.is_leaf:  # `DTensor.to_local` also marks a view of a parameter
+            self._page_gradients()
 
     def _page_gradients(self) -> None:
         from swapstore.paging.gradients import page_gradients  # which builds on this module

@@ -22,6 +22,10 @@ def local_ranks() -> int:
     return _announced()[1]
 
 
+def is_under_accelerate() -> bool:
+    return "ACCELERATE_MIXED_PRECISION" in os.environ  # which `accelerate launch` always sets
+
+
 def launcher_pid(root: Path = Path("/")) -> int:
     """The process that started the ranks: the nearest ancestor that was not itself told their
     number, which skips wrapper scripts. This process, if it set the variable itself."""

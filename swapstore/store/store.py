@@ -16,7 +16,7 @@ from swapstore.errors import ConfigError
 from swapstore.sizes import format_size
 from swapstore.store.blockstore import BlockStore
 from swapstore.store.budget import DEFAULT_QUEUE_DEPTH, warn_if_too_large
-from swapstore.store.launchers import local_ranks
+from swapstore.store.launchers import is_under_accelerate, local_ranks
 from swapstore.store.machine import cores_per_rank, memory_per_rank, within_cpu_quota
 from swapstore.store.protocol import Blocks
 from swapstore.store.stats import Stats
@@ -64,9 +64,10 @@ class Store:
     ) -> None:
         import torch
 
-        # torchrun limits torch to one thread a rank, which says nothing about the node's cores.
-        ranks = local_ranks()
-        threads = cores_per_rank() if ranks > 1 else within_cpu_quota(torch.get_num_threads())
+        # Launchers limit torch to one thread a rank, which says nothing about the node's cores.
+        ranks, threads = local_ranks(), torch.get_num_threads()
+        is_limited = ranks > 1 or (threads == 1 and is_under_accelerate())
+        threads = cores_per_rank() if is_limited else within_cpu_quota(threads)
         folders = _folders(nvme_path)
         self._start(
             BlockStore(folders, host_memory, threads, io_backend, request_size, queue_depth)

@@ -262,6 +262,12 @@ def _watch_outputs(module: nn.Module, inputs: object, outputs: object) -> None:
             output.register_hook(_open_unscaled)
 
 
+def gradient_so_far(parameter: Tensor) -> Tensor | None:
+    """The batch's sum, whether or not it is being held."""
+    held = (each._held.get(parameter) for each in Accumulator._all)
+    return next((g for g in (parameter.grad, *held) if g is not None), None)
+
+
 def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
     for parameter in dict.fromkeys(parameters) if factor != 1 else ():
         if parameter.grad is not None:

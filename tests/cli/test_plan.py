@@ -173,7 +173,8 @@ def test_a_tokens_reads_are_near_a_real_runs(tmp_path, open_store, is_sparse):
             model(torch.tensor([[token]]))
             marks.append(store.stats().read_bytes)
     assert planned["read_bytes_per_token"] == pytest.approx((marks[-1] - marks[3]) / 20, rel=0.15)
-    assert ("used by a token" in plan(tmp_path / "model", "--inference")) == is_sparse
+    table = " ".join(plan(tmp_path / "model", "--inference").replace("│", "").split())
+    assert ("used by a token" in table) == is_sparse
 
 
 def test_quantized_weights_are_smaller_and_frozen():

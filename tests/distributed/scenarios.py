@@ -439,11 +439,11 @@ def a_frozen_base_is_read_in_place_or_quantized(folder):
         plain = with_lora(load(folder / "base", device_map="cpu", **options))
         with swapstore.Store(folder, "96KiB") as store:
             model = with_lora(hf.from_pretrained(folder / "base", store, in_place=True, **options))
-            engine = start(folder, model, gradient_accumulation_steps=1)
+            engine = start(folder, model.train(), gradient_accumulation_steps=1)
             for step in range(2):
                 engine.backward(engine(input_ids=ids_of(step), labels=ids_of(step)).loss)
                 engine.step()
-            assert_matches(model, train_llama(plain, range(2)), **CLOSE)
+            assert_matches(model, train_llama(plain.train(), range(2)), **CLOSE)
             assert store.stats().in_place_read_bytes
             if not options:
                 share = sum(p.nbytes for p in plain.parameters()) / dist.get_world_size()

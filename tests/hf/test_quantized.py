@@ -27,7 +27,9 @@ POOL = "192KiB"
 
 
 @pytest.fixture
-def base(tmp_path):
+def base(tmp_path, monkeypatch, request):
+    if "repack" not in request.node.name:  # unpaged, it would save other weights after that
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     language_model(
         hidden_size=128, intermediate_size=256, num_hidden_layers=3, vocab_size=64
     ).save_pretrained(tmp_path / "base")
@@ -79,7 +81,8 @@ def test_loading_saving_and_loading_again(base, open_store, tmp_path, kind, monk
     if kind != "torchao":
         store.flush()
         weights = sum(p.nbytes for p in plain.parameters())
-        assert final_stats(store).written_bytes < weights / 4 < store.stats().in_place_read_bytes
+        assert final_stats(store).written_bytes <= 21 * 4096  # a page for each layer's scales
+        assert store.stats().in_place_read_bytes > weights / 2
         assert_same_weights(again, plain)
     swapstore.materialize(again)
     store.close()
@@ -108,7 +111,20 @@ def test_an_ordinary_one_can_be_paged(base, open_store, anywhere, kind, has_run)
     assert_same(*map(logits, merged))
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.parametrize("kind", ["nf4", "nested"])
+def test_weights_that_the_cpu_repacks_stay_paged_and_save_as_they_were(base, open_store, kind):
+    plain, paged = load(base, kind), load(base, kind, open_store(POOL))
+    layer = paged.model.layers[0].mlp.up_proj
+    if not layer.support_avx512bf16_for_cpu:
+        pytest.skip("bitsandbytes repacks only with AVX-512 bf16")
+    assert_same(logits(paged), expected := logits(plain))
+    assert layer.weight.quant_state.packing_format_for_cpu
+    assert is_paged(layer.weight) and is_paged(layer.weight.quant_state.absmax)
+    assert_same_weights(paged, load(base, kind))
+    assert_same(logits(paged), expected)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "nested", "int8"])
 def test_a_checkpoint_of_a_whole_quantized_model(base, open_store, tmp_path, kind):
     paged = load(base, kind, store := open_store(POOL))
     swapstore.save_checkpoint(tmp_path / "saved", paged)
@@ -181,6 +197,7 @@ def test_trl(base, open_store, tmp_path):
     def run(trainer, config, store=None, **options):
         torch.manual_seed(0)
         options |= {"max_steps": 3, "logging_steps": 1, "use_cpu": True, "bf16": False}
+        options["save_strategy"] = "no"
         trainer = trainer(
             load(base, "nf4", store),
             config(tmp_path / "out", learning_rate=1e-3, **options),

@@ -30,7 +30,7 @@ def require(name):
 def test_t5_loads_and_translates_as_in_transformers(open_store):
     name = require("google-t5/t5-small")
     store = open_store("160MiB")
-    paged = from_pretrained(name, store)
+    paged = from_pretrained(name, store, in_place=False)
     plain = transformers.T5ForConditionalGeneration.from_pretrained(name)
     assert_same_weights(paged, plain)
 

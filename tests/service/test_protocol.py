@@ -185,7 +185,7 @@ def test_another_version_another_user_and_one_client_too_many_are_refused(tmp_pa
         serving(tmp_path, "1MiB", server={"max_clients": 1}) as path,
         contextlib.ExitStack() as stack,
     ):
-        assert "protocol 2" in greet(stack, path, m.Hello(1))[1].message
+        assert f"protocol {m.VERSION}" in greet(stack, path, m.Hello(1))[1].message
         with monkeypatch.context() as patch:
             patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
             assert "serves only user" in greet(stack, path, m.Hello(m.VERSION))[1].message

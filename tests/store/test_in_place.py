@@ -55,7 +55,8 @@ def test_it_is_read_from_the_file_and_never_written(open_store, tmp_path, offset
     assert same(read(blocks, large, 5000, 5003), large_data[5000:5003])
     blocks.flush()
     stats = blocks.stats()
-    assert SMALL + LARGE <= stats.read_bytes == stats.in_place_read_bytes < 1.05 * (SMALL + LARGE)
+    # Each of the service's pieces begins and ends inside a page.
+    assert SMALL + LARGE <= stats.read_bytes == stats.in_place_read_bytes < 1.1 * (SMALL + LARGE)
     assert stats.written_bytes == stats.disk_bytes == 0
 
 
@@ -98,6 +99,7 @@ def test_overwriting_the_file_is_an_error(blocks, tmp_path, was_read, change):
     for _ in range(2):
         with pytest.raises(CorruptionError, match=r"file' has been changed.*weight"):
             read(blocks, block)
+    blocks.clear(block)  # as loading a checkpoint does
     write(blocks, block, data := noise(LARGE, 5))
     assert same(read(blocks, block), data)
 

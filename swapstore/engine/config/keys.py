@@ -125,6 +125,12 @@ def suggestion_for(unknown: str) -> str | None:
     return best if likeness(best) > 0.7 else None
 
 
+def _is_not_needed(dotted: str) -> bool:
+    """TRL writes some such keys at the top level, with their dots."""
+    section, dot, key = dotted.rpartition(".")
+    return key in NOT_NEEDED.get(section + dot, "").split()
+
+
 def _sort(given: dict[str, Any], model: type[Section], prefix: str, found: Sorted) -> Any:
     kept = {}
     for key, value in given.items():
@@ -152,7 +158,7 @@ def _sort(given: dict[str, Any], model: type[Section], prefix: str, found: Sorte
                 found.refused.append(dotted + ".enabled" * switch)
         elif dotted in IGNORED:
             found.ignored += [dotted] * _is_on(value)
-        elif key in NOT_NEEDED.get(prefix, "").split():
+        elif _is_not_needed(dotted):
             found.not_needed.append(dotted)
         else:
             found.unknown.append(dotted)

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
+from swapstore import running
 from swapstore.distributed.launching import world_size
 from swapstore.engine.config.keys import Sorted, sort_keys, suggestion_for
 from swapstore.engine.config.reading import read_config
@@ -45,13 +46,7 @@ def remarks_on(source: Source) -> list[tuple[str, bool]]:
 
 def fill(config: Config, values: Mapping[str, Any]) -> Config:
     """Gives the dotted keys those values, whether or not they were "auto"."""
-    settings = config.model_dump(exclude_unset=True)
-    for dotted, value in values.items():
-        *parents, key = dotted.split(".")
-        section = settings
-        for parent in parents:
-            section = section.setdefault(parent, {})
-        section[key] = value
+    settings = _with(config.model_dump(exclude_unset=True), values)
     filled = _validate(settings | {"auto": [key for key in config.auto if key not in values]})
     filled._written = config._written
     return filled
@@ -75,9 +70,34 @@ def _read(source: Source) -> tuple[Sorted, Config]:
             f"The config asks for {', '.join(keys.refused)}, which swapstore does not support. "
             "Ignoring that would change the results, so remove it or turn it off."
         )
-    config = _validate(keys.settings | {"auto": sorted(keys.auto)}, _unknown(keys))
+    overrides = running.overrides()
+    auto = sorted(key for key in keys.auto if not key.startswith(tuple(overrides)))
+    config = _validate(_overridden(keys.settings, overrides) | {"auto": auto}, _unknown(keys))
     config._written = AsWritten(written)
     return keys, config
+
+
+def _with(settings: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    for dotted, value in values.items():
+        *parents, key = dotted.split(".")
+        section = settings
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[key] = value
+    return settings
+
+
+def _overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """With the options of `swapstore run`, and without the keys that would undo them."""
+    try:
+        if "swapstore.state_bits" in overrides:
+            settings.get("bf16", {}).pop("bf16_optimizer_states", None)
+            settings.get("optimizer", {}).get("params", {}).pop("fp32_optimizer_states", None)
+        if {"swapstore.host_memory", "zero_optimization.offload_param"} & overrides.keys():
+            settings.get("swapstore", {}).pop("server", None)
+        return _with(settings, overrides)
+    except (AttributeError, TypeError):  # something is not a section, which validating will say
+        return settings
 
 
 def _validate(settings: dict[str, Any], unknown: str = "") -> Config:

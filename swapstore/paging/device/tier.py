@@ -183,14 +183,19 @@ class Tier:
                 self._hints.append(storage.slot)
             self._fetch_ahead()
 
-    def relieve(self) -> None:
-        """Gives the device back all that is not in use, and keeps less from now on."""
+    def empty(self) -> None:
+        """Gives the device back all that is not in use."""
         with self._lock:
-            self._pressed = False
-            before = self.held_bytes
             self._drop_abandoned()
             for slot in [slot for slot in self._held if not slot.pins]:
                 self._remove(slot)
+
+    def relieve(self) -> None:
+        """Empties it, and keeps less from now on."""
+        with self._lock:
+            self._pressed = False
+            before = self.held_bytes
+            self.empty()
             if self.held_bytes < before:
                 self.limit = min(self.limit, before // 2)
 

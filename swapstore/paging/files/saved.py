@@ -58,7 +58,7 @@ class SavedTensor:
         return function(parts, *rest, **kwargs or {})
 
     def read(self) -> Tensor:
-        return self._elements(0, math.prod(self.shape)).view(self.shape)
+        return self.elements(0, math.prod(self.shape)).view(self.shape)
 
     def location(self) -> InFile:
         """For a storage that is to have its bytes."""
@@ -88,10 +88,10 @@ class SavedTensor:
 
     def _bytes(self, first: int, end: int) -> Tensor:
         size = self.dtype.itemsize
-        covering = self._elements(first // size, -(-end // size)).view(torch.uint8)
+        covering = self.elements(first // size, -(-end // size)).view(torch.uint8)
         return covering[first % size :][: end - first]
 
-    def _elements(self, first: int, end: int) -> Tensor:
+    def elements(self, first: int, end: int) -> Tensor:
         if first == end:
             return torch.empty(0, dtype=self.dtype, device="cpu")
         size = self.saved_dtype.itemsize

@@ -17,7 +17,7 @@ FOR_MODELS = (
     heap.MALLOC,
     *composites.PATCHES,
     grouped.GROUPED_MM,
-    quantized.BITSANDBYTES,
+    *quantized.PATCHES,
     *guards.PATCHES,
     *optimizers.PATCHES,
     fsdp.FSDP2,
@@ -27,6 +27,12 @@ FOR_MODELS = (
 
 # Changes that use public interfaces, and so are made unchecked by the code that needs them.
 LISTED = (
+    Patch(
+        "DeepSpeed's module names",
+        "A finder at the end of `sys.meta_path`; under `swapstore run`, another at its start",
+        "They make `swapstore.zero` and the like, and `deepspeed` with its package metadata.",
+        "From the import of swapstore",
+    ),
     Patch(
         "forks",
         "Handlers that run in the child",

@@ -6,6 +6,7 @@ torchao's weight is a wrapper with no memory of its own, so the tensors inside i
 """
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -61,6 +62,27 @@ def follow_weights(model: nn.Module) -> None:
             _follow(vars(module).get("state"), weight)
 
 
+def is_part(name: str, state: Mapping[str, Any]) -> bool:
+    """Whether an entry of a state dict is one that a 4-bit layer adds below its weight's name."""
+    return _owner_of(name) in state and _is_packed(state[_owner_of(name)])
+
+
+def load_parts(state: dict[str, Any]) -> None:
+    """Moves those entries into the weights, since their layers do not load them."""
+    parts: dict[str, dict[str, Any]] = {}
+    for name in [name for name in state if is_part(name, state)]:
+        parts.setdefault(owner := _owner_of(name), {})[name[len(owner) + 1 :]] = state.pop(name)
+    for owner, entries in parts.items():
+        present = state[owner].quant_state
+        loaded = type(present).from_dict(entries, device=state[owner].device)
+        vars(present).update(vars(loaded), absmax=entries["absmax"])
+
+
+def _owner_of(name: str) -> str:
+    before, found, _ = name.rpartition("weight.")
+    return f"{before}weight" if found else ""
+
+
 def _follow(owner: Any, weight: Tensor) -> None:
     if weight.dtype == torch.int8 and getattr(owner, "CB", None) is not None:
         owner.CB, owner.SCB = weight.data, owner.SCB.to(weight.device)
@@ -96,6 +118,37 @@ def _keeping_paged(their_to: Function) -> Function:
     return to
 
 
+def _repacking(their_pack: Function) -> Function:
+    def pack(weight: Tensor, state: Any, *args: Any) -> Any:
+        before, packed = dict(vars(state)), their_pack(weight, state, *args)
+        if is_paged(weight) and can_be_paged(state.absmax):
+            storage = weight._storage.derive(span_bytes(state.absmax), "scales of", "weights")
+            state.absmax, state.unpacked = page_copy(state.absmax, storage), before
+        return packed
+
+    return pack
+
+
+def _unpacking(their_unpack: Function) -> Function:
+    def unpack(weight: Tensor, state: Any, *args: Any) -> Any:
+        before, unpacked = vars(state).get("unpacked"), their_unpack(weight, state, *args)
+        if before:
+            vars(state).clear()
+            vars(state).update(before)
+        return unpacked
+
+    return unpack
+
+
+def _passing_paged(their_flatten: Function) -> Function:
+    def flatten(tensors: dict[str, Tensor]) -> Any:
+        paged = {name: tensor for name, tensor in tensors.items() if is_paged(tensor)}
+        flat, metadata = their_flatten(tensors | dict.fromkeys(paged, torch.empty(0)))
+        return flat | paged, metadata
+
+    return flatten
+
+
 BITSANDBYTES = Patch(
     "moving a model with bitsandbytes' layers",
     "Wrappers on the `to` of its weights",
@@ -103,3 +156,23 @@ BITSANDBYTES = Patch(
     module="bitsandbytes",
     wraps={"nn.Params4bit.to": _keeping_paged, "nn.Int8Params.to": _keeping_paged},
 )
+REPACKING = Patch(
+    "4-bit layers on a CPU with AVX-512 bf16",
+    "Wrappers on how bitsandbytes repacks a weight to evaluate it, and unpacks it to save it",
+    "The new scales would stay in RAM, and unpacking would not bring back the old ones.",
+    module="bitsandbytes",
+    wraps={
+        "nn.modules._convert_weight_packed_for_cpu": _repacking,
+        "nn.modules._convert_weight_packed_for_cpu_inverse": _unpacking,
+    },
+    optional=True,
+)
+TORCHAO = Patch(
+    "saving a model with torchao's weights",
+    "A wrapper on what flattens them",
+    "It refuses the paged tensors beside them.",
+    module="transformers.quantizers.quantizer_torchao",
+    wraps={"flatten_tensor_state_dict": _passing_paged},
+    optional=True,
+)
+PATCHES = BITSANDBYTES, REPACKING, TORCHAO

@@ -8,7 +8,9 @@ from pathlib import Path
 from programs import run
 
 from swapstore import patching
+from swapstore.deepspeed import trainers
 from swapstore.hf.internals import LOADER
+from swapstore.hf.streaming import BY_NAME
 from swapstore.optim import clipping, passes
 from swapstore.paging.patches import catalog
 from swapstore.store import signals
@@ -26,7 +28,7 @@ def row_of(patch):
 
 
 def test_the_manual_lists_every_patch():
-    patches = (*CHECKED, *catalog.LISTED)
+    patches = (*CHECKED, BY_NAME, *trainers.PATCHES, *catalog.LISTED)
     sources = "".join(path.read_text() for path in (ROOT / "swapstore").rglob("*.py"))
     assert len(re.findall(r"\bPatch\(", sources)) == len(patches)
     lines = (ROOT / "docs/process-effects.md").read_text().splitlines()

@@ -78,6 +78,8 @@ assert torch.equal(weight.map_(torch.ones(4, 4), lambda _, one: one), torch.ones
 
 
 def use_other_packages():
+    # torchao, which transformers imports, lists operators
+    torch._ops._OpNamespace.__getattr__ = hide_operator.__defaults__[0]
     import safetensors.torch
     import transformers
     from torch.distributed import fsdp
