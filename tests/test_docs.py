@@ -60,7 +60,7 @@ def test_python_snippets_run(page, tmp_path, monkeypatch, request, open_store, o
     stand_ins = {"/mnt/nvme": "swap", "8GiB": "1MiB", "HuggingFaceTB/SmolLM2-135M": "pretrained"}
     if not torch.cuda.is_available():
         stand_ins |= {', device_memory="4GiB"': "", '"cuda"': '"cpu"'}
-    if page.name == "ranks.md":
+    if page.name in ("ranks.md", "lightning.md"):
         swapstore.init_distributed()
         request.addfinalizer(torch.distributed.destroy_process_group)
     for code in snippets_of(page, "python"):

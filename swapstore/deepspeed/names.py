@@ -84,6 +84,7 @@ MODULES: dict[str, dict[str, str]] = {
         "convert_zero_checkpoint_to_fp32_state_dict",
     ),
     "zero": _ZERO,
+    "zero.partition_parameters": _ZERO,
 }
 
 _DATA_PARALLEL = "Use `initialize` on the whole model: it is paged, and so need not be split"

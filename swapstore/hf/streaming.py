@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from transformers.integrations import deepspeed as theirs
 
 from swapstore import running
 from swapstore.distributed.launching import global_rank
 from swapstore.engine.config import load_config
+from swapstore.engine.placing import DTYPES
 from swapstore.engine.stores import store_for
 from swapstore.hf import checkpoint, internals
 from swapstore.paging.models import building_with
@@ -33,6 +35,7 @@ def streaming_into(store: Store) -> Iterator[None]:
 def load_into_configs_store(load: Function, cls: type, *args: Any, **options: Any) -> Any:
     """Calls transformers' `load`. Weights that cannot be streamed are paged as they arrive."""
     store = None if internals.is_loading() else _chosen.get() or _configs_store()
+    dtype = _configs_dtype()
     with _without_their_zero():
         if store is None:
             return load(cls, *args, **options)
@@ -42,6 +45,9 @@ def load_into_configs_store(load: Function, cls: type, *args: Any, **options: An
             return load(cls, *args, **options)
         options["device_map"] = {"": "cpu"} if methods else None  # the store decides
         options.pop("disable_mmap", None)
+        if dtype and not methods:
+            options.pop("torch_dtype", None)
+            options["dtype"] = dtype
         is_in_place = checkpoint.choose_in_place(None, store)
         with internals.loading_into(store, is_in_place), building_with(store):
             return load(cls, *args, **options)
@@ -61,6 +67,14 @@ def building_in_configs_store() -> Iterator[None]:
 def _configs_store() -> Store | None:
     config = theirs.deepspeed_config() if running.is_standing_in else None
     return store_for(load_config(config)) if config else None
+
+
+def _configs_dtype() -> torch.dtype | None:
+    """ZeRO-3 builds a model in it whatever is asked for, and trainers count on that."""
+    if not (running.is_standing_in and theirs.is_deepspeed_zero3_enabled()):
+        return None
+    config = load_config(theirs.deepspeed_config())
+    return None if config.precision_is_auto else DTYPES[config.precision]
 
 
 @contextlib.contextmanager

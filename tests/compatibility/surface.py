@@ -38,8 +38,8 @@ def signature_facts(function):
 
 def of_object(name, value):
     if inspect.ismodule(value):
-        for member, inner in vars(value).items():
-            if not member.startswith("_") and getattr(inner, "__module__", "") == value.__name__:
+        for member in dir(value):
+            if not member.startswith("_") and is_ours(inner := getattr(value, member)):
                 yield from of_object(f"{name}.{member}", inner)
     elif inspect.isclass(value):
         yield from of_class(name, value)

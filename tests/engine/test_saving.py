@@ -95,7 +95,7 @@ def test_what_is_not_this_engines_is_refused_before_anything_changes(tmp_path):
     other.save_checkpoint(tmp_path, "unscheduled")
     swapstore.save_checkpoint(tmp_path / "bare", other.module, other.optimizer)
     (tmp_path / "theirs").mkdir()
-    (tmp_path / "theirs/mp_rank_00_model_states.pt").touch()
+    torch.save({}, tmp_path / "theirs/mp_rank_00_model_states.pt")
     engine = start(tmp_path)
     before = state_of(engine)
     for tag, words in {

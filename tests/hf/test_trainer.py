@@ -196,15 +196,14 @@ def test_a_leftover_hf_deepspeed_config_is_named(tmp_path, open_store):
         deepspeed.unset_hf_deepspeed_config()
 
 
-def test_a_plain_trainers_checkpoint_resumes_and_deepspeeds_is_refused(tmp_path):
+def test_a_plain_trainers_checkpoint_resumes_and_an_engines_is_refused(tmp_path):
     plain = trainer_for(tmp_path, library=transformers, save_strategy="steps", save_steps=2)
     plain.train()
     checkpoint, paged = tmp_path / "out/checkpoint-2", trainer_for(tmp_path, save_steps=2)
     paged.train(resume_from_checkpoint=str(checkpoint))
     assert_same_weights(paged.model, plain.model, rtol=1e-4, atol=1e-5)
     (checkpoint / "global_step2").mkdir()
-    (checkpoint / "global_step2/mp_rank_00_model_states.pt").touch()
-    with pytest.raises(swapstore.ConfigError, match="DeepSpeed's own"):
+    with pytest.raises(swapstore.ConfigError, match="under `swapstore run`"):
         paged.train(resume_from_checkpoint=str(checkpoint))
 
 

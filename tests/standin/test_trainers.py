@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shlex
 import sys
 
 import pytest
@@ -13,7 +14,11 @@ from standin.commands import SCRIPTS, accelerate, cpu_offload, deepspeed, result
 from twins import language_model
 
 pytestmark = pytest.mark.timeout(600)
-TRAINING = ["--max_steps", "4", "--learning_rate", "1e-2", "--adam_epsilon", "1e-5", "--weight_decay", "0.1", "--logging_steps", "1", "--gradient_accumulation_steps", "2", "--eval_strategy", "steps", "--eval_steps", "2", "--save_steps", "2", "--load_best_model_at_end", "--greater_is_better", "true", "--disable_tqdm", "true"]
+TRAINING = shlex.split(
+    "--max_steps 4 --learning_rate 1e-2 --adam_epsilon 1e-5 --weight_decay 0.1 --logging_steps 1 "
+    "--gradient_accumulation_steps 2 --eval_strategy steps --eval_steps 2 --save_steps 2 "
+    "--load_best_model_at_end --greater_is_better true --disable_tqdm true"
+)
 CLOSE = {"rel": 1e-4, "abs": 1e-6}
 
 

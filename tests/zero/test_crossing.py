@@ -154,7 +154,8 @@ def test_loading_stays_within_the_budget(tmp_path):
     """
     measured = """
         engine.load_checkpoint(folder + "/run")
-        assert engine.optimizer.state[engine.weight]["exp_avg_sq"][-1, -1] == 3 * engine.weight[7, 7]
+        assert engine.optimizer.state[engine.weight]["exp_avg_sq"][-1, -1] == 3
+        assert engine.weight[7, 7] == 1
     """
     assert growth_mib(tmp_path, setup, measured) < 48
 

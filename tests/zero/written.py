@@ -1,6 +1,6 @@
 """The runs in `saved/`, which DeepSpeed 0.20.3 itself trained and saved.
 
-Each folder has the checkpoint after three steps, and in `later.pt` the masters then and three later.
+Each has a checkpoint after three steps, and in `later.pt` the masters then and after three more.
 To write one again, with DeepSpeed installed:
 
     torchrun --standalone --nproc-per-node RANKS tests/zero/written.py NAME

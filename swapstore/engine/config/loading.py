@@ -21,6 +21,7 @@ _MOST_SUGGESTIONS = 20
 
 # A script may hand one config to several calls, and should hear about it once.
 _in_use: WeakValueDictionary[str, Config] = WeakValueDictionary()
+_said: set[str] = set()
 
 
 def load_config(path_or_dict: Source) -> Config:
@@ -35,7 +36,9 @@ def load_for(source: Source, ranks: int) -> Config:
     config.batches(ranks)
     known = _in_use.setdefault(repr((keys, config, config._written)), config)
     for text, matters in _remarks(keys, config) if known is config else ():
-        logger.warning(text) if matters else announce(f"swapstore: {text}")
+        if not (running.is_standing_in and text in _said):  # trainers fill in a config bit by bit
+            logger.warning(text) if matters else announce(f"swapstore: {text}")
+        _said.update([text] * running.is_standing_in)
     return known
 
 

@@ -23,6 +23,9 @@ def main(source, out, batch, config=None):
         source, args=trl.DPOConfig(out, **options), train_dataset=data, processing_class=tokenizer
     )
     dpo.train()
+    narrow = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="bfloat16")
+    is_zero_3 = transformers.integrations.is_deepspeed_zero3_enabled()
+    assert narrow.dtype.itemsize == (4 if is_zero_3 else 2)  # as ZeRO-3 has it
     options |= {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
     grpo = trl.GRPOTrainer(
         source,
