@@ -48,6 +48,7 @@ test-all: test test-lowest
 	@sh scripts/system-packages.sh $(BIN)/python test-all
 	$(PYTEST) -m "repeat and not (mock or gpu)"
 	$(PYTEST) -m mock
+	$(MAKE) sanitize ARGS='-m "not (gpu or mock)"'
 
 test-lowest: $(LOWEST)/.installed
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/python $(IN_PARALLEL) $(or $(ARGS),$(LOWEST_TESTS))

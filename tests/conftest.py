@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import functools
 import signal
+from pathlib import Path
 
 import mock_device
 import pytest
@@ -15,6 +16,8 @@ from swapstore.paging.device.tier import Tier
 from swapstore.paging.storage import copy_limit
 from swapstore.store.residency import Residency
 
+TESTS = Path(__file__).parent
+COSTLY = set((TESTS / "costly.txt").read_text().splitlines())
 # They take minutes, so they start first.
 LONGEST = ("test_three_ranks", "test_each_route")
 # Every scenario runs in the pool. Its other variants wait for `make test-all`, except in these.
@@ -30,8 +33,13 @@ def pytest_configure():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    for item in filter(is_repeat, items):
-        item.add_marker(pytest.mark.repeat)
+    seen = set()
+    for item in items:
+        name = f"{item.path.relative_to(TESTS)}::{item.originalname}"
+        if is_repeat(item) or name in COSTLY or (f"{name}[]" in COSTLY and name in seen):
+            item.add_marker(pytest.mark.repeat)
+        if not {mark.name for mark in item.iter_markers()} & {"repeat", "mock", "gpu"}:
+            seen.add(name)
     yield  # which deselects by marker
     stretch = len(items) // getattr(config, "workerinput", {}).get("workercount", 1)
     longest = [item for item in items if item.name.startswith(LONGEST)]
