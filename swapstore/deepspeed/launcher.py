@@ -11,6 +11,7 @@ from swapstore.errors import ConfigError
 
 DEEPSPEED_ENVIRONMENT_NAME = ".deepspeed_env"
 
+_PASSED_ON = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2"  # or the ranks would be orphaned
 _LOCAL = ("localhost", "127.0.0.1")
 _ON_EACH_NODE = (
     "swapstore's launcher does not log in to other nodes. Run the command on each, with --no_ssh, "
@@ -80,6 +81,7 @@ def _torchrun_arguments(options: argparse.Namespace) -> list[str]:
     return [
         *(f"--nnodes={nodes}", f"--node-rank={node}", f"--nproc-per-node={ranks}"),
         *(f"--master-addr={options.master_addr}", f"--master-port={options.master_port}"),
+        f"--signals-to-handle={_PASSED_ON}",
         *("--no-python", "--", *escaped[: len(program)], *rank, *escaped[len(program) :]),
     ]
 

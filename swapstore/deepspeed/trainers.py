@@ -137,10 +137,15 @@ def _training(their_train: Function) -> Function:
 
 def _keeping_the_optimizer(their_init: Function) -> Function:
     def deepspeed_init(trainer: Any, num_training_steps: int, inference: bool = False) -> Any:
-        if not inference:
-            return their_init(trainer, num_training_steps)
-        # Theirs would refuse stage 2, and delete the optimizer that a later `train` needs.
         config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+        set_aside = vars(config).setdefault("_for_training", {})
+        if not inference:
+            config.config.update(set_aside)
+            set_aside.clear()
+            return their_init(trainer, num_training_steps)
+        # Theirs would refuse stage 2, and delete the sections that a later `train` needs.
+        for section in {"optimizer", "scheduler"} & config.config.keys():
+            set_aside[section] = config.config.pop(section)
         config.trainer_config_finalize(trainer.args, trainer.model, num_training_steps)
         return None, None
 

@@ -110,6 +110,17 @@ def test_the_launchers_module_environment_and_exit_status(tmp_path):
     assert (printed[1], done.returncode) == ("a=b 3", 9)
 
 
+@pytest.mark.repeat
+def test_the_launcher_passes_a_signal_on():
+    rank = "trap 'echo caught; exit' USR1; echo up; while :; do sleep 0.1; done"
+    command = [*RUN, *map(str, deepspeed(1)), "--no_python", "--no_local_rank", "sh", "-c", rank]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "up\n"
+        process.send_signal(signal.SIGUSR1)
+        assert process.stdout.read() == "caught\n"
+    assert process.returncode == 128 + signal.SIGUSR1
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -84,6 +84,28 @@ def test_transformers_own_trainer(tmp_path, base, plain, launcher, ranks, stage,
     compare_saved(tmp_path)
 
 
+@pytest.mark.repeat
+def test_the_options_cut_the_traffic_of_a_config_with_its_own_optimizer(tmp_path, base):
+    rates = dict.fromkeys(["warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto")
+    sections = {
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "bf16": {"enabled": "auto"},
+    }
+    config = cpu_offload(
+        tmp_path, 3, scheduler={"type": "WarmupDecayLR", "params": rates}, **sections
+    )
+    results = []
+    for options in ("", "--interleave", "--interleave --update-in-backward --state-bits 8"):
+        out = tmp_path / str(len(results))
+        script = SCRIPTS / "trainer.py", "--model", base, "--output_dir", out, "--deepspeed", config
+        training = *TRAINING, "--gradient_accumulation_steps", 8, "--per_device_train_batch_size", 1
+        run(tmp_path, "--no-clip", *options.split(), sys.executable, *script, *training, "--bf16")
+        results.append(result := result_in(out))
+        assert result["resumed"] == result["losses"]
+    assert results[0]["losses"] == results[1]["losses"]
+    assert results[0]["written"] > results[1]["written"] > results[2]["written"]
+
+
 @pytest.mark.parametrize(("ranks", "stage"), [(2, 3), later(1, 2), later(2, 2)])
 def test_a_loop_on_accelerate(tmp_path, base, plain, ranks, stage):
     run(tmp_path, *accelerate(tmp_path, ranks, stage), SCRIPTS / "loop.py", base, tmp_path / "ours")
