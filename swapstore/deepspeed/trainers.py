@@ -171,6 +171,16 @@ def _building(their_build: Function) -> Function:
     return from_config
 
 
+def _on_the_main_rank(their_save: Function) -> Function:
+    """`get_state_dict` gives the others None, for which they would start to gather alone."""
+
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        is_idle = not kwargs.get("is_main_process", True) and kwargs.get("state_dict", {}) is None
+        return None if is_idle else their_save(model, *args, **kwargs)
+
+    return save_pretrained
+
+
 def _without_gathering(their_unwrap: Function) -> Function:
     def unwrap(model: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("gather_deepspeed3_params", None)
@@ -227,14 +237,23 @@ PATCHES = (
     ),
     Patch(
         "models made while transformers has a DeepSpeed config",
-        "Wrappers on `from_pretrained` and `_from_config`",
-        "They go to the config's store, where they would pass through RAM whole.",
+        "Wrappers on `from_pretrained`, `_from_config` and `save_pretrained`",
+        "They would pass through RAM whole, and a rank with nothing to save would hang.",
         _WHEN,
         module="transformers.modeling_utils",
         wraps={
             "PreTrainedModel.from_pretrained": _streaming,
             "PreTrainedModel._from_config": _building,
+            "PreTrainedModel.save_pretrained": _on_the_main_rank,
         },
+    ),
+    Patch(
+        "saving an adapter on ranks",
+        "A wrapper on PEFT's `save_pretrained`",
+        "A rank with nothing to save would hang.",
+        _WHEN,
+        module="peft.peft_model",
+        wraps={"PeftModel.save_pretrained": _on_the_main_rank},
     ),
     Patch(
         "generating in TRL",

@@ -261,7 +261,7 @@ class Engine(Getters, nn.Module):
             "gradient_scale": self._scaler.scale,
         }
         path = saving.folder_for(save_dir, tag, save_latest)
-        extra = {"engine": state, "client_state": dict(client_state or {})}
+        extra = {"engine": state, "client_state": saving.to_plain(client_state or {})}
         write = functools.partial(
             save, path, self.module, self.optimizer, with_frozen=not exclude_frozen_parameters
         )
@@ -325,7 +325,7 @@ class Engine(Getters, nn.Module):
         if optimizer is not None and self._updater:
             self._updater.restore_scale(state["loss_scaler"])
             self._gradients.adopt(state["gradient_scale"])
-        return str(path), extra["client_state"]
+        return str(path), saving.from_plain(extra["client_state"])
 
     def save_16bit_model(
         self,

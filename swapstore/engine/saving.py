@@ -1,7 +1,10 @@
 """An engine's checkpoints: one folder for each tag, and a file `latest` that names the newest."""
 
 import os
+from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from swapstore.checkpoint import folder
 from swapstore.distributed import launching
@@ -11,6 +14,7 @@ from swapstore.paths import advice_for, replacing
 
 _LATEST = "latest"
 _MAX_TAG = 255
+_NAMESPACE = "argparse.Namespace"
 
 
 def folder_for(directory: folder.Location, tag: object, as_latest: bool = False) -> Path:
@@ -58,3 +62,17 @@ def find(directory: folder.Location, tag: object) -> Path | None:
         except OSError as error:
             raise ConfigError(f"Cannot read {str(latest)!r}: {error}.") from error
     return folder_for(directory, tag)
+
+
+def to_plain(client_state: Mapping[str, Any]) -> dict[str, Any]:
+    """Scripts save their parsed arguments, for which the format has no type."""
+    items = client_state.items()
+    return {key: {_NAMESPACE: vars(v)} if type(v) is Namespace else v for key, v in items}
+
+
+def from_plain(client_state: dict[str, Any]) -> dict[str, Any]:
+    def restored(value: Any) -> Any:
+        is_marked = type(value) is dict and value.keys() == {_NAMESPACE}
+        return Namespace(**value[_NAMESPACE]) if is_marked else value
+
+    return {key: restored(value) for key, value in client_state.items()}

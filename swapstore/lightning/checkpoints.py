@@ -14,6 +14,9 @@ from swapstore.checkpoint.joined import Joined
 from swapstore.checkpoint.loading import load
 from swapstore.checkpoint.saving import save
 from swapstore.checkpoint.targets import Mismatch
+from swapstore.errors import ConfigError
+from swapstore.paging import identity_of
+from swapstore.paging.shards import local_of
 
 _KEY = "lightning"
 
@@ -22,7 +25,14 @@ def write(
     path: Path, checkpoint: dict[str, Any], model: nn.Module, optimizers: Sequence[Optimizer]
 ) -> None:
     rest = dict(checkpoint)
-    kept = set(map(names.bare, rest.pop("state_dict", None) or names.state_of(model)))
+    given = rest.pop("state_dict", None) or names.state_of(model)
+    kept = set(map(names.bare, given))
+    for name, parameter in model.named_parameters():
+        if identity_of(local_of(given.get(name, parameter))) != identity_of(local_of(parameter)):
+            raise ConfigError(
+                f"An on_save_checkpoint has replaced {name} in state_dict, and SwapStoreStrategy "
+                "saves only the module's own weights. Put other tensors under another key."
+            )
     optimizer = _as_one(optimizers) if rest.pop("optimizer_states", None) else None
     # An `on_save_checkpoint` that drops the frozen weights is how adapters are saved alone.
     with_frozen = bool(kept - names.state_of(model, with_frozen=False).keys())

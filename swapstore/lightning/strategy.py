@@ -9,6 +9,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 
 from swapstore.checkpoint import folder
 from swapstore.distributed import lockstep, sharding
+from swapstore.distributed.ranks import Ranks
 from swapstore.distributed.units import NOT_CALLED
 from swapstore.engine import adopting, placing
 from swapstore.engine.config import load_config
@@ -105,8 +107,10 @@ class SwapStoreStrategy(DDPStrategy):
             if hasattr(module, "_device") and isinstance(module._device, torch.device):
                 module._device = self.root_device
         self.model = model
-        self._reset_optimizers_and_schedulers()
+        if self.world_size == 1:  # DDP's sampler would shuffle, and replace the user's own
+            trainer._accelerator_connector.use_distributed_sampler = False
         if trainer.state.fn == TrainerFn.FITTING:
+            _check_averaging(trainer)
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
                 sharding.rebind(optimizer)
@@ -118,6 +122,17 @@ class SwapStoreStrategy(DDPStrategy):
 
     def model_to_device(self) -> None:
         """`setup` has placed it."""
+
+    def on_predict_start(self) -> None:
+        assert self.lightning_module
+        counts = Ranks.of(self.lightning_module).exchange(
+            self.lightning_module.trainer.num_predict_batches
+        )
+        if any(count != counts[0] for count in counts):
+            raise ConfigError(
+                f"The ranks have {counts} batches to predict, but a sharded model needs all of "
+                "them for each. Choose a batch size that evens that out, or pad the data."
+            )
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         """There is no DDP to prepare."""
@@ -161,8 +176,9 @@ class SwapStoreStrategy(DDPStrategy):
         if not os.path.isdir(path):  # another strategy's file, which passes through RAM
             return super().load_checkpoint(checkpoint_path, weights_only)  # type: ignore[arg-type]
         assert model
+        optimizers = self.optimizers if model.trainer.state.fn == TrainerFn.FITTING else []
         strict = model.strict_loading
-        return checkpoints.read(folder.resolve(path), model, self.optimizers, strict, weights_only)
+        return checkpoints.read(folder.resolve(path), model, optimizers, strict, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if checkpoint["state_dict"]:
@@ -184,6 +200,17 @@ def _needs_closure(optimizer: Optimizer) -> bool:
     """As LBFGS does. One that is not ours gets it unless it has to step on masters."""
     is_narrow = any(parameter.itemsize == 2 for parameter in all_parameters(optimizer))
     return not (isinstance(optimizer, RuleOptimizer) or is_narrow)
+
+
+def _check_averaging(trainer: "pl.Trainer") -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        is_saved = isinstance(callback, WeightAveraging) and trainer.checkpoint_callback
+        averages = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
+        if is_saved or (averages and trainer.world_size > 1):
+            raise ConfigError(
+                f"SwapStoreStrategy does not support {type(callback).__name__} with "
+                f"{'checkpoints' if is_saved else 'several devices'}."
+            )
 
 
 def _check_update_in_backward(optimizer: Optimizer, trainer: "pl.Trainer") -> None:

@@ -150,9 +150,9 @@ def test_a_name_that_is_lacking_says_what_to_use():
     with pytest.raises(ImportError, match=r"This is swapstore.*FusedLamb.*swapstore\.AdamW"):
         from swapstore.ops.adam import FusedLamb  # noqa: F401
     with pytest.raises(ImportError, match=r"This is swapstore.*mixture of experts"):
-        pass
+        importlib.import_module("swapstore.moe.layer")
     with pytest.raises(AttributeError, match=r"This is swapstore.*PipelineModule.*`initialize`"):
-        importlib.import_module("swapstore").PipelineModule()
+        swapstore.PipelineModule()
 
 
 def test_outside_it_nothing_changes(tmp_path):

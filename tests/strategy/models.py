@@ -83,7 +83,7 @@ def fit(model, strategy="auto", devices=1, epochs=2, resume=None, callback=None,
         max_epochs=epochs,
         callbacks=callback,
         enable_checkpointing=bool(callback),
-        use_distributed_sampler=False,
+        use_distributed_sampler=devices == 1,
         **QUIET | options,
     )
     share = DATA[trainer.global_rank :: devices]

@@ -97,7 +97,22 @@ def test_plain_lightnings_checkpoint_resumes(tmp_path):
     assert first.losses + second.losses == pytest.approx(whole.losses, rel=1e-5)
 
 
+def test_a_checkpoint_from_after_validating_has_the_optimizer(tmp_path):
+    fit(whole := Regression(), paged(tmp_path))
+    trainer = fit(first := Regression(), paged(tmp_path), epochs=1)
+    trainer.validate(first, DataLoader(DATA, 4), verbose=False)
+    trainer.save_checkpoint(tmp_path / "saved")
+    fit(second := Regression(1), paged(tmp_path), resume=tmp_path / "saved")
+    assert first.losses + second.losses == whole.losses
+
+
 def test_refusals(tmp_path):
+    class Replacing(Regression):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["gain"] = torch.zeros(128)
+
+    with pytest.raises(swapstore.ConfigError, match="has replaced gain"):
+        fit(Replacing(), paged(tmp_path), callback=checkpointing(tmp_path / "saves"))
     with pytest.raises(swapstore.ConfigError, match="gradient_clip_val"):
         fit(Regression(), paged(tmp_path, update_in_backward=True), gradient_clip_val=1)
     with pytest.raises(swapstore.ConfigError, match="does not take stage"):

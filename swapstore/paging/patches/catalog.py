@@ -2,6 +2,7 @@
 
 from swapstore.paging.patches import (
     composites,
+    dtensors,
     exporting,
     fsdp,
     grouped,
@@ -21,6 +22,7 @@ FOR_MODELS = (
     *guards.PATCHES,
     *optimizers.PATCHES,
     fsdp.FSDP2,
+    dtensors.SHARDS,
     *exporting.PATCHES,
     *tracers.PATCHES,
 )

@@ -26,6 +26,7 @@ from swapstore.patching import Function, Patch
 from swapstore.store import Store
 
 _SHOWN = "_shown_whole"  # on a record, inside `showing_whole`
+_COPYING = ("clone", "cpu", "detach", "float", "to")  # which then give ordinary tensors
 _GRADIENT_DTYPE = "_chosen_grad_dtype"  # on a record, since `Module.to` resets a shard's own
 
 
@@ -88,6 +89,17 @@ def set_gradient_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
         vars(link())[_GRADIENT_DTYPE] = dtype
 
 
+def is_paged_shard(parameter: Tensor) -> bool:
+    return bool(vars(parameter).get("_record"))
+
+
+def shown_whole(parameter: Tensor) -> Tensor | None:
+    """The ordinary parameter in its place, inside `showing_whole`."""
+    link = vars(parameter).get("_record")
+    record = link and link()
+    return vars(record).get(_SHOWN) if record else None
+
+
 def has_shards(model: nn.Module) -> bool:
     return any(map(is_sharded, model.parameters())) or next(_records_in(model), None) is not None
 
@@ -124,7 +136,7 @@ def showing_whole(parameter: Any, whole: Tensor) -> Iterator[Tensor]:
     """Gives a sharded parameter's modules an ordinary one on `whole`, and replicates it there."""
     from torch.distributed.tensor import Replicate
 
-    if not vars(parameter).get("_record"):
+    if not is_paged_shard(parameter):
         raise ConfigError("Only the parameters of a paged model can be gathered. Use full_tensor.")
     local, spec, record = parameter._local_tensor, parameter._spec, vars(parameter)["_record"]()
     replicated = copy.copy(spec)
@@ -132,7 +144,8 @@ def showing_whole(parameter: Any, whole: Tensor) -> Iterator[Tensor]:
     replicated.shard_order = ()
     parameter._local_tensor, parameter._spec = whole, replicated
     record._setattr_on_modules(shown := nn.Parameter(whole, parameter.requires_grad))
-    vars(record)[_SHOWN] = True
+    vars(record)[_SHOWN] = shown
+    vars(parameter).update({name: getattr(shown, name) for name in _COPYING})
     try:
         yield shown
         place = record._module_info
@@ -144,6 +157,8 @@ def showing_whole(parameter: Any, whole: Tensor) -> Iterator[Tensor]:
                 shown.data = present.data
     finally:
         vars(record).pop(_SHOWN, None)
+        for name in _COPYING:
+            vars(parameter).pop(name, None)
         parameter._local_tensor, parameter._spec = local, spec
         record._setattr_on_modules(parameter)
 

@@ -39,6 +39,9 @@ assert (weight.ds_shape, weight.ds_numel) == ((129, 129), 129 * 129)
 assert (weight.ds_status == ZeroParamStatus.AVAILABLE) == (ranks == 1)
 with deepspeed.zero.GatheredParameters(weight):
     assert weight.ds_status == ZeroParamStatus.AVAILABLE
+    assert weight.data.cpu().tolist() == weight.detach().tolist() == plain[0].weight.tolist()
+for parameter in (*model.parameters(), *plain.parameters()):
+    parameter.data = parameter.data.clamp(-0.05, 0.05)
 
 inputs = torch.randn(4, 129).bfloat16().to(get_accelerator().current_device_name())
 plain(inputs).sum().backward()
@@ -61,7 +64,8 @@ utils.safe_set_full_fp32_param(weight, values)
 utils.safe_set_full_optimizer_state(weight, values.abs(), "exp_avg_sq")
 torch.testing.assert_close(utils.safe_get_full_fp32_param(weight), values, rtol=2e-7, atol=0)
 assert torch.equal(utils.safe_get_full_optimizer_state(weight, "exp_avg_sq"), values.abs())
-engine.save_checkpoint(args.out)
+engine.save_checkpoint(args.out, client_state={"args": args})
+assert engine.load_checkpoint(args.out)[1]["args"].text == args.text
 saved = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(args.out)
 assert torch.equal(saved["0.weight"], utils.safe_get_full_fp32_param(weight))
 assert saved.keys() == plain.state_dict().keys()
