@@ -114,7 +114,7 @@ def _draft_in(folder: Path, checkpoint_id: str, target: Path) -> Iterator[Draft]
         try:
             yield draft
         except Exception as error:
-            if draft.is_committed or draft.holds(manifests.NAME):
+            if folder.exists() if draft.is_committed else draft.holds(manifests.NAME):
                 raise
             raise _cancelled(target) from error
     finally:
@@ -143,6 +143,8 @@ def _move_in(staged: Draft, path: Path) -> None:
                     with _noticing_removal(source, path):
                         os.replace(source, draft.path_of(name))
                 draft.commit(text)
+    except StorageError:
+        raise  # the save that has cancelled this one may be about to use the folder
     except BaseException:
         with contextlib.suppress(OSError):
             path.rmdir()  # only if it is empty, when it would pass for a checkpoint
@@ -238,7 +240,8 @@ def _clear_staging(path: Path) -> None:
 def _remove(folder: Path) -> bool:
     """Removes a folder of files if it can. Unlike `rmtree`, it stops if the folder is renamed."""
     with contextlib.suppress(OSError):
-        for name in [] if folder.is_symlink() else os.listdir(folder):
+        names = [] if folder.is_symlink() else os.listdir(folder)
+        for name in sorted(names, key=lambda name: manifests.NAME not in name):  # which cancels
             (folder / name).unlink(missing_ok=True)
         folder.rmdir()
     return not os.path.lexists(folder)
