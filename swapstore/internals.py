@@ -157,6 +157,12 @@ def decompose(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -
     return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def wait_for_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Until the functional collective that writes it has ended."""
+    ready: torch.Tensor = torch.ops._c10d_functional.wait_tensor(tensor)
+    return ready
+
+
 def wait_for_collective(result: object) -> None:
     for part in result if isinstance(result, tuple) else (result,):
         if isinstance(part, torch.ScriptObject):

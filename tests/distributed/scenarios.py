@@ -5,6 +5,7 @@ import os
 import runpy
 import signal
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -428,6 +429,22 @@ def lora_on_a_pretrained_model_reads_only_each_ranks_rows(folder):
         swapstore.export_weights(folder / "adapter", model)
     base = small_llama(tie_word_embeddings=True)
     assert_matches(peft.PeftModel.from_pretrained(base, folder / "adapter"), plain, **CLOSE)
+
+
+@scenario
+def collectives_that_run_on_do_not_read_evicted_memory(folder):
+    from torch.distributed import _functional_collectives as functional
+
+    ranks, world = dist.get_world_size(), dist.group.WORLD
+    with swapstore.Store(folder, "96KiB") as store:
+        parts = nn.ParameterList(torch.full((8192,), float(n)) for n in range(12))
+        swapstore.offload(parts.requires_grad_(False), store)
+        time.sleep(0.5 * bool(dist.get_rank()))  # so that rank 0's are still queued
+        pending = [functional.all_gather_tensor(part, 0, world) for part in parts]
+        assert [whole.unique().tolist() for whole in pending] == [[n] for n in range(12)]
+        functional.all_reduce_inplace(parts[1], "sum", world)
+        summed = torch.ops._c10d_functional.all_reduce_(parts[2], "sum", world.group_name)
+        assert (parts[1][-1], summed[-1]) == (ranks, 2 * ranks) and summed is parts[2]
 
 
 @scenario

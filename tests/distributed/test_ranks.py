@@ -20,6 +20,7 @@ ACROSS_NODES = (
 ON_THREE_RANKS = (
     "awkward_shards_start_from_rank_0_and_match",
     "every_update_is_deferred",
+    "collectives_that_run_on_do_not_read_evicted_memory",
     "zero_init_writes_one_copy_and_weights_can_be_gathered",
     "a_frozen_base_is_read_in_place_or_quantized",
     "the_trainer",

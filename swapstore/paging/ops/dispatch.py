@@ -107,6 +107,8 @@ def _handler_on(device_type: str, operator: Operator) -> Handler:
     if not writes and internals.takes_only_single_tensors(operator):
         compute = _read
 
+    if operator.namespace != "c10d" and "group_name" in internals.argument_names(operator):
+        return functools.partial(_functional_collective, writes)
     if name.startswith("aten::_nested_view_from"):
         return _refuse_nesting
     if name == "fsdp::all_gather_copy_in":
@@ -217,6 +219,24 @@ def _copy_in_shards(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         place.copy_(shard)
     heap.note_traffic(2 * gathered.nbytes)  # FSDP is about to copy it out, and to free both
     return own, gathered
+
+
+def _functional_collective(
+    writes: list[tuple[int, str]], operator: Operator, args: Args, kwargs: Kwargs
+) -> Any:
+    """As DTensor's. It runs on after it returns, and so would outlast a lease."""
+    call = Call(operator, args, kwargs, writes, False)
+    copies = {id(t): ordinary_copy(t, t.device) for t in call.tensors() if is_paged(t)}
+
+    def copy_of(tensor: Tensor) -> Tensor:
+        return copies.get(id(tensor), tensor)
+
+    options = {name: map_tensors(copy_of, value) for name, value in kwargs.items()}
+    result = operator(*(map_tensors(copy_of, value) for value in args), **options)
+    originals = {id(copy_of(tensor)): tensor for tensor in call.written() if is_paged(tensor)}
+    for tensor in originals.values():
+        tensor.copy_(internals.wait_for_tensor(copy_of(tensor)))
+    return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _refuse_nesting(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
