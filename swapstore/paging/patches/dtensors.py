@@ -1,5 +1,6 @@
 """Makes `.data` and pickling safe for sharded parameters, which scripts take for ordinary ones."""
 
+import sys
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def _set_data(tensor: Any, value: Any) -> None:
 
 
 def _replace_data() -> None:
-    torch.distributed.tensor.DTensor.data = property(_get_data, _set_data)  # type: ignore[assignment]
+    sys.modules["torch.distributed.tensor"].DTensor.data = property(_get_data, _set_data)
 
 
 def _warning(their_reduce: Function) -> Function:
