@@ -4,7 +4,7 @@
 #   make test         run the tests; ARGS goes to pytest
 #   make test-all     also run test-lowest and the costly repeats: devices, service, nodes, installs
 #   make test-lowest  test with each dependency but torch at its lowest version; ARGS goes to pytest
-#   make test-gpu     run the tests that need CUDA; ARGS goes to pytest
+#   make test-gpu     check a GPU in ten minutes, installing nothing; ARGS=--help
 #   make sanitize     run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
 #   make soak         train on a faulty simulated disk for ten minutes; ARGS=--help
 #   make bench        measure beside the peers, and rewrite docs/performance.md; ARGS=--help
@@ -48,13 +48,14 @@ test-all: test test-lowest
 	@sh scripts/system-packages.sh $(BIN)/python test-all
 	$(PYTEST) -m "repeat and not (mock or gpu)"
 	$(PYTEST) -m mock
+	$(BIN)/python scripts/gpu_check.py --rehearse
 	$(MAKE) sanitize ARGS='-m "not (gpu or mock)"'
 
 test-lowest: $(LOWEST)/.installed
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/python $(IN_PARALLEL) $(or $(ARGS),$(LOWEST_TESTS))
 
-test-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+test-gpu:
+	$(if $(wildcard $(VENV)/.installed-dev),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(ARGS)
 
 sanitize: $(VENV)/.installed-dev
 	@sh scripts/system-packages.sh $(BIN)/python sanitize

@@ -66,7 +66,9 @@ def swap_space(folder: str, pid: int) -> int:
     return sum(sizes.values())
 
 
-def make_model(options: argparse.Namespace, gathered=contextlib.nullcontext) -> torch.nn.Module:
+def make_model(
+    options: argparse.Namespace, gathered=contextlib.nullcontext, drawn_on="cpu"
+) -> torch.nn.Module:
     shape = LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=options.hidden,
@@ -82,10 +84,11 @@ def make_model(options: argparse.Namespace, gathered=contextlib.nullcontext) -> 
     model.parameter_count = 0
     # Seeded by name, so that every system gets the same weights.
     for name, parameter in model.named_parameters():
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        generator = torch.Generator(drawn_on).manual_seed(zlib.crc32(name.encode()))
         with torch.no_grad(), gathered(parameter):
             centre = 1 if parameter.dim() == 1 else 0
-            parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.02 + centre)
+            noise = torch.randn(parameter.shape, generator=generator, device=drawn_on)
+            parameter.copy_((noise * 0.02 + centre).to(parameter.dtype))
             model.parameter_count += parameter.numel()
     if options.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -4,19 +4,17 @@ The instrumented extensions are built into a copy of the package, under build/sa
 """
 
 import os
-import runpy
 import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+import compiling
+from compiling import COMPILER, ROOT
+
 COPY = ROOT / "build/sanitize"
-COMPILER = shlex.split(os.environ.get("CC", "cc"))
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
-EXTENSIONS = ["aio", "kernels"]  # each a folder of native/, and a package
 TESTS = ["tests/aio", "tests/optim/test_kernel.py", "tests/store/test_blocks.py"]
 TESTS += ["tests/store/test_rules.py", "tests/optim/test_compact_kernel.py"]
 
@@ -25,19 +23,8 @@ def build() -> None:
     shutil.rmtree(COPY, ignore_errors=True)
     ignored = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree("swapstore", COPY / "swapstore", ignore=ignored)
-    described = runpy.run_path("native/build.py")
-    flags = [*described["FLAGS"], "-O1", "-g", *SANITIZE, "-shared", "-fPIC", "-pthread"]
-    compilers = []
-    for name in EXTENSIONS:
-        glue, folder = COPY / f"{name}.c", Path("native", name)
-        described[name].emit_c_code(str(glue))
-        command = [*COMPILER, *flags, f"-I{folder}", f"-I{sysconfig.get_path('include')}", glue]
-        target = COPY / "swapstore" / name / "_native.abi3.so"
-        compilers.append(
-            subprocess.Popen([*command, *folder.glob("*.c"), "-o", target, "-ldl", "-lm"])
-        )
-    if any(statuses := [compiler.wait() for compiler in compilers]):
-        sys.exit(f"The instrumented build failed with {statuses}. It needs GCC and its libasan.")
+    if not compiling.build(COPY / "swapstore", ["-O1", "-g", *SANITIZE]):
+        sys.exit("The instrumented build failed. It needs GCC and its libasan.")
 
 
 def library(name: str) -> str:

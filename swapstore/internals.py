@@ -25,6 +25,11 @@ print_options = torch._tensor_str.PRINT_OPTS
 # The attributes as torch implements them, for subclasses that override them.
 base_data = _C.TensorBase.data
 base_grad = _C.TensorBase.grad
+base_saved_tensors = _C._FunctionBase.saved_tensors
+
+# What `Function.apply` goes on to, and torch's own `apply` for it, which takes the class first.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+apply_function = vars(_C._FunctionBase)["apply"]
 
 
 def make_wrapper(
@@ -236,11 +241,17 @@ def making_training_state() -> bool:
     return frame is not None
 
 
-def never_compiled(function: F) -> F:
+def allow_foreach(*types: type[torch.Tensor]) -> None:
+    """Has clipping and the like use `foreach` operators on them, as on plain tensors."""
+    getattr(torch.utils._foreach_utils, "_foreach_supported_types", []).extend(types)
+
+
+def never_compiled(function: F, recursive: bool = True) -> F:
     """As `torch.compiler.disable`, without its cost per call or its slow import."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    below = skip if recursive else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, below))
     return function
 
 
@@ -322,6 +333,11 @@ def under_function_modes(modes: Sequence[Any]) -> Iterator[None]:
 
 def in_dispatch_mode() -> bool:
     return bool(_C._len_torch_dispatch_stack())
+
+
+def is_traced() -> bool:
+    """Whether something is recording or transforming this thread's operations."""
+    return in_dispatch_mode() or in_function_transform() or bool(_C._is_tracing())
 
 
 def has_running_statistics(module: torch.nn.Module) -> bool:

@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import signal
 from pathlib import Path
 
@@ -26,7 +27,10 @@ ALWAYS_ON_THE_TWIN = (*ALWAYS_SERVED, "test_loops.py", "test_large.py")
 COSTLY_ON_THE_TWIN = "test_bookkeeping_stays_bounded"
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # Engines and trainers would take a GPU, where all the other tests mean the CPU.
+    if not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # A shell starts background jobs with Ctrl-C ignored, and tests that send it would hang.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -104,13 +108,20 @@ def either_store(request):
     _skip_if_marked(request)
 
 
-ON_ACCELERATORS = [
-    pytest.param("mock", marks=pytest.mark.mock),
-    pytest.param("cuda", marks=pytest.mark.gpu),
-]
+TWIN = pytest.param("twin", marks=pytest.mark.twin)
+MOCK = pytest.param("mock", marks=pytest.mark.mock)
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["twin", *ON_ACCELERATORS])
+@pytest.fixture(params=[TWIN, CUDA])
+def card(request, monkeypatch):
+    """As `accelerator`, but torch's default device stays the CPU, as it does in most programs."""
+    for where in _computing_on(request, monkeypatch):
+        torch.set_default_device(None)
+        yield where
+
+
+@pytest.fixture(params=[TWIN, MOCK, CUDA])
 def accelerator(request, monkeypatch):
     """A device with a tier, which is torch's default device for the test.
 
@@ -119,7 +130,7 @@ def accelerator(request, monkeypatch):
     yield from _computing_on(request, monkeypatch)
 
 
-@pytest.fixture(params=["pool", "twin", "service", *ON_ACCELERATORS])
+@pytest.fixture(params=["pool", TWIN, "service", MOCK, CUDA])
 def anywhere(request, monkeypatch):
     """As `accelerator`, and also the plain CPU, which computes in its own pool or the service's."""
     yield from _computing_on(request, monkeypatch)

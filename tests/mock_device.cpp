@@ -26,7 +26,7 @@ constexpr auto kMock = c10::DeviceType::PrivateUse1;
 const c10::Device kDevice(kMock, 0);
 const c10::DispatchKeySet kCpuKeys(DispatchKey::CPU);
 constexpr uintptr_t kTag = uintptr_t{1} << 54;  // No host address has this bit.
-std::atomic<int64_t> allocated{0}, peak{0};
+std::atomic<int64_t> allocated{0}, peak{0}, waits{0};
 
 void* untag(const void* data) { return (void*)(uintptr_t(data) & ~kTag); }
 
@@ -184,6 +184,10 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
   std::vector<std::pair<Tensor, Tensor>> operands;  // As given, and as the kernel sees them.
 
   size_t base = stack->size() - schema.arguments().size();
+  if (name == "aten::copy_")
+    waits += (*stack)[base].toTensor().is_cpu() != (*stack)[base + 1].toTensor().is_cpu() &&
+             !(*stack)[base + 2].toBool();
+  waits += name == "aten::_local_scalar_dense" || name == "aten::equal" || name == "aten::nonzero";
   for (size_t i = base; i < stack->size(); i++) {
     auto& value = (*stack)[i];
     const auto& argument = schema.arguments()[i - base];
@@ -328,6 +332,8 @@ extern "C" void mock_autocast(const char* name, int policy) {
                    : policy == kFloat ? boxed<autocast<kFloat>>()
                                       : boxed<autocast<kWidest>>());
 }
+
+extern "C" int mock_waits() { return waits; }
 
 extern "C" void mock_install() {
   c10::SetAllocator(kMock, &allocator);

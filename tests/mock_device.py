@@ -59,6 +59,12 @@ def as_cpu(tensor: torch.Tensor) -> torch.Tensor:
         return torch.ops.mock.as_cpu(tensor)
 
 
+def waits() -> int:
+    """How many calls so far would have waited for a real device."""
+    return _native().mock_waits()
+
+
+@functools.cache
 def _native() -> ctypes.CDLL:
     source = Path(__file__).resolve().with_suffix(".cpp")
     digest = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]

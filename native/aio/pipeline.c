@@ -13,6 +13,8 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+enum { WORKERS_PER_REAPER = 4 };
+
 struct transfer {
     struct sw_request request; /* first, so that a request is also its transfer */
     struct chunk *chunk;
@@ -356,6 +358,7 @@ int sw_pipeline_open(struct sw_pipeline **opened, const struct sw_settings *sett
             (char *)settings->staging + i * (settings->request_size + settings->padding);
     if (!error && settings->drive_count)
         error = sw_ring_open(&pipeline->ring, settings->library, settings->queue_depth,
+                             MAX(settings->drive_count, settings->workers / WORKERS_PER_REAPER),
                              settings->alignment, request_completed, pipeline);
     while (!error && pipeline->worker_count < settings->workers) {
         error = sw_thread_start(&pipeline->workers[pipeline->worker_count], "swapstore-work",

@@ -11,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_THREADS = 16, BATCH = 64, MAX_FRUITLESS = 64 };
+enum { THREADS_PER_LANE = 16, BATCH = 64, MAX_FRUITLESS = 64 };
 
 /* libaio is loaded at run time, so that building needs no headers beyond the kernel's. */
 struct libaio {
@@ -28,7 +28,7 @@ struct sw_ring {
     unsigned depth, alignment;
     sw_completion completed;
     void *context;
-    pthread_t threads[MAX_THREADS];
+    pthread_t *threads;
     unsigned thread_count;
 
     pthread_mutex_t lock; /* guards the rest */
@@ -36,6 +36,7 @@ struct sw_ring {
     struct sw_request *head, *tail, *last_urgent;
     unsigned in_flight; /* places taken in the ring */
     int in_kernel;      /* dips below 0 if an event is reaped before its submitter counts it */
+    bool reaping;       /* one thread at a time, or another could take the event that it waits for */
     bool closing;
 };
 
@@ -160,10 +161,11 @@ static void *run_reaper(void *argument) {
     struct sw_request *over[BATCH];
     pthread_mutex_lock(&ring->lock);
     while (!ring->closing) {
-        if (ring->in_kernel <= 0) {
+        if (ring->in_kernel <= 0 || ring->reaping) {
             pthread_cond_wait(&ring->work, &ring->lock);
             continue;
         }
+        ring->reaping = true;
         pthread_mutex_unlock(&ring->lock);
         /* With a live context and our own array, the only possible failure is EINTR. */
         int count = ring->aio.getevents(ring->aio_context, 1, BATCH, events, NULL);
@@ -178,6 +180,10 @@ static void *run_reaper(void *argument) {
             else
                 enqueue(ring, request);
         }
+        /* Submitting pins pages, which takes long. Another thread reaps meanwhile. */
+        ring->reaping = false;
+        if (ring->in_kernel > 0)
+            pthread_cond_signal(&ring->work);
         feed_kernel(ring);
         pthread_mutex_unlock(&ring->lock);
         for (int i = 0; i < over_count; i++)
@@ -201,8 +207,8 @@ static int load_libaio(struct sw_ring *ring, const char *library) {
     return aio->setup((int)ring->depth, &ring->aio_context);
 }
 
-int sw_ring_open(struct sw_ring **opened, const char *library, unsigned depth, unsigned alignment,
-                 sw_completion completed, void *context) {
+int sw_ring_open(struct sw_ring **opened, const char *library, unsigned depth, unsigned lanes,
+                 unsigned alignment, sw_completion completed, void *context) {
     struct sw_ring *ring = calloc(1, sizeof *ring);
     if (!ring)
         return -ENOMEM;
@@ -213,8 +219,10 @@ int sw_ring_open(struct sw_ring **opened, const char *library, unsigned depth, u
     pthread_mutex_init(&ring->lock, NULL);
     pthread_cond_init(&ring->work, NULL);
 
-    int error = library ? load_libaio(ring, library) : 0;
-    unsigned threads = library ? 1 : depth < MAX_THREADS ? depth : MAX_THREADS;
+    unsigned threads = library ? lanes : lanes * THREADS_PER_LANE;
+    threads = threads < depth ? threads : depth;
+    ring->threads = calloc(threads, sizeof *ring->threads);
+    int error = !ring->threads ? -ENOMEM : library ? load_libaio(ring, library) : 0;
     while (!error && ring->thread_count < threads) {
         error = sw_thread_start(&ring->threads[ring->thread_count], "swapstore-io",
                                 library ? run_reaper : run_blocking, ring);
@@ -258,5 +266,6 @@ void sw_ring_close(struct sw_ring *ring) {
         dlclose(ring->aio.handle);
     pthread_cond_destroy(&ring->work);
     pthread_mutex_destroy(&ring->lock);
+    free(ring->threads);
     free(ring);
 }

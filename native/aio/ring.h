@@ -33,9 +33,10 @@ struct sw_ring;
 typedef void (*sw_completion)(void *context, struct sw_request *request);
 
 /* `library` names libaio's shared object; NULL selects threads. At most `depth` requests are in
- * flight. Returns 0, -ELIBACC if the library cannot be loaded, or another negative errno. */
-int sw_ring_open(struct sw_ring **ring, const char *library, unsigned depth, unsigned alignment,
-                 sw_completion completed, void *context);
+ * flight. It starts `lanes` threads to reap and submit them, or else up to 16 a lane to carry them.
+ * Returns 0, -ELIBACC if the library cannot be loaded, or another negative errno. */
+int sw_ring_open(struct sw_ring **ring, const char *library, unsigned depth, unsigned lanes,
+                 unsigned alignment, sw_completion completed, void *context);
 
 /* Takes a list linked through `next`. */
 void sw_ring_submit(struct sw_ring *ring, struct sw_request *requests);

@@ -25,6 +25,7 @@ def doctor(
     ] = None,
     config: Annotated[Path | None, typer.Option(help="Explain this config too.")] = None,
     ranks: Annotated[int, typer.Option(min=1, help="That the config is meant for.")] = 1,
+    device: Annotated[str | None, typer.Option(help="Train on this GPU too, as cuda.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Try all that training needs of this machine. Exits with 1 only if it cannot work."""
@@ -35,9 +36,13 @@ def doctor(
     folders = [str(path)] if path else settings.folders_for(0) if settings else [os.getcwd()]
     with temporary_folders(list(map(Path, folders))):
         findings += [finding for folder in folders for finding in probes.of_drive(folder)]
-    findings += probes.of_machine(
-        settings.swapstore.host_memory if settings else None, bool(folders)
-    )
+        pool = settings.swapstore.host_memory if settings else None
+        can_swap = folders and all(finding.status != "error" for finding in findings)
+        findings += probes.of_machine(pool, bool(folders))
+        if device is not None:
+            from swapstore.cli.device_probes import of_device
+
+            findings += of_device(device, folders[0] if can_swap else None)
     works = all(finding.status != "error" for finding in findings)
     if as_json:
         typer.echo(json.dumps({"ok": works, "findings": [f._asdict() for f in findings]}, indent=2))

@@ -39,7 +39,7 @@ class Finding(NamedTuple):
     fix: str | None = None
 
 
-def _graded(check: str, finding: str, fix: str | None) -> Finding:
+def graded(check: str, finding: str, fix: str | None) -> Finding:
     return Finding(check, "warning" if fix else "ok", finding, fix)
 
 
@@ -60,18 +60,18 @@ def of_drive(folder: str) -> Iterator[Finding]:
         yield Finding("libaio", "warning", str(error), fix)
 
     local = "Use a folder on a local NVMe drive with ext4 or XFS."
-    yield _graded("direct I/O", "works" if direct else "refused", None if direct else local)
+    yield graded("direct I/O", "works" if direct else "refused", None if direct else local)
     kind = file_system_of(path)
     if kind in ("tmpfs", "ramfs"):
         yield Finding("file system", "warning", f"{kind}, which is RAM and saves none", local)
     else:
         slow = kind.startswith((*_REMOTE, "zfs", "overlay"))
-        yield _graded("file system", kind or "unknown", local if slow else None)
+        yield graded("file system", kind or "unknown", local if slow else None)
     drive, is_fast = _drive_under(path)
     measure = "`swapstore bench` measures it. NVMe is several times as fast as other drives."
-    yield _graded("drive", drive, None if is_fast else measure)
+    yield graded("drive", drive, None if is_fast else measure)
     room = "Free some space: training takes about 16 bytes a parameter."
-    yield _graded("free space", format_size(free), room if free < 16 * GIB else None)
+    yield graded("free space", format_size(free), room if free < 16 * GIB else None)
 
 
 def of_machine(host_memory: int | None, has_drives: bool) -> Iterator[Finding]:
@@ -80,7 +80,7 @@ def of_machine(host_memory: int | None, has_drives: bool) -> Iterator[Finding]:
     available, room, ranks = memory_per_rank(), cgroup_room(), local_ranks()
     each = f" to each of {ranks} ranks" * (ranks > 1)
     limit = "no cgroup limit" if room is None else f"the cgroup leaves {format_size(room)}"
-    yield _graded(
+    yield graded(
         "memory",
         f"{format_size(available)} available{each} ({limit}), for a pool of {format_size(budget)}",
         "Lower host_memory, or raise the limit." if budget > available else None,
@@ -175,7 +175,7 @@ def _huge_pages() -> Finding:
     fix = (
         "echo madvise > /sys/kernel/mm/transparent_hugepage/enabled; they can double the bandwidth."
     )
-    return _graded("huge pages", "granted" if granted else "not granted", None if granted else fix)
+    return graded("huge pages", "granted" if granted else "not granted", None if granted else fix)
 
 
 def _locking(budget: int) -> Finding:
@@ -201,7 +201,7 @@ def _simd() -> Finding:
     if set(operands[0]) != {0.5}:
         return Finding("SIMD", "error", f"the {level} Adam is wrong", "Reinstall swapstore.")
     slow = level == "portable" and os.uname().machine == "x86_64"
-    return _graded("SIMD", f"Adam runs as {level}", "Have the VM pass AVX2 on." if slow else None)
+    return graded("SIMD", f"Adam runs as {level}", "Have the VM pass AVX2 on." if slow else None)
 
 
 def _gpu() -> Finding:

@@ -69,7 +69,8 @@ def clip_grad_norm_(
     torch.autograd.graph.increment_version([g for g in gradients if not g.is_inference()])
     wide = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients)
     device = gradients[0].device if gradients else None
-    return torch.tensor(norm, dtype=torch.float64 if wide else torch.float32, device=device)
+    result = torch.tensor(norm, dtype=torch.float64 if wide else torch.float32, device="cpu")
+    return result.to(device, non_blocking=True)
 
 
 _ASKED = "_norm_arguments"  # on the norm that torch's `clip_grad_norm_` is about to clip by

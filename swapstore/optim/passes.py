@@ -11,7 +11,7 @@ import contextlib
 import functools
 import threading
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,7 @@ from swapstore.optim.in_backward import (
     newest_first,
     second_backward,
 )
-from swapstore.paging import memory_of, reads, watch_of
+from swapstore.paging import cache_bytes, memory_of, reads, watch_of
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.paging.shards import is_sharded, local_of
 from swapstore.patching import Function, Patch
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 Node = Any  # autograd's
 
 _BATCH_BYTES = MIB  # smaller gradients wait for others, since each call to the store has a cost
+_LEAD_SHARE = 8  # of the cache
 
 
 class _Local(threading.local):
@@ -98,7 +99,7 @@ class _Pass:
         self._passed: set[Tensor] = set()  # the pass has gone by their first read
         self._to_come = graph.leaves & groups.keys()
         self._batch: list[tuple[Tensor, Group, Tensor]] = []
-        self._previous: list[tuple[Tensor, Group, Tensor]] = []
+        self._downloading: deque[tuple[list[tuple[Tensor, Group, Tensor]], int]] = deque()
         self._batch_bytes = 0
         self._lock = threading.RLock()  # each device has a thread in autograd
 
@@ -185,10 +186,13 @@ class _Pass:
         self._take(parameter)
         if self._batch_bytes < _BATCH_BYTES:
             return
-        batch, self._batch, self._batch_bytes = self._batch, [], 0
-        if not parameter.is_cpu:  # its download gets until the next batch, so that nothing waits
-            batch, self._previous = self._previous, batch
-        self._apply(batch)
+        waiting = self._downloading
+        waiting.append((self._batch, self._batch_bytes))
+        self._batch, self._batch_bytes = [], 0
+        # A GPU's gradients wait until it has so much other work that it will not run dry meanwhile.
+        lead = 0 if parameter.is_cpu else max(1, (cache_bytes([parameter]) or 0) // _LEAD_SHARE)
+        while waiting and sum(nbytes for _, nbytes in waiting) - waiting[0][1] >= lead:
+            self._apply(waiting.popleft()[0])
 
     def _take(self, parameter: Tensor) -> None:
         del self._arrived[parameter]
@@ -203,7 +207,8 @@ class _Pass:
         # Earlier micro-batches may still be using what is left.
         for parameter in list(self._arrived) if _local.is_last is None else ():
             self._take(parameter)
-        batch, self._previous, self._batch = self._previous + self._batch, [], []
+        batch = [work for earlier, _ in self._downloading for work in earlier] + self._batch
+        self._downloading, self._batch = deque(), []
         self._apply(batch)
         if self._step:
             self._step.end_backward()

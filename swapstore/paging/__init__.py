@@ -18,6 +18,7 @@ from swapstore.paging.access import (
     TensorUpdate,
     cache_bytes,
     can_queue,
+    difference,
     finish_updates,
     identity_of,
     is_in_file,
@@ -35,6 +36,7 @@ from swapstore.paging.access import (
 )
 from swapstore.paging.activations.offloading import offload_activations
 from swapstore.paging.activations.waiting import WaitingTensors
+from swapstore.paging.device.trial import time_copies
 from swapstore.paging.models import building, materialize, offload, store_of
 from swapstore.paging.residency import resident
 from swapstore.paging.tensor import can_be_paged, is_paged, user_attributes
@@ -47,6 +49,7 @@ __all__ = [
     "cache_bytes",
     "can_be_paged",
     "can_queue",
+    "difference",
     "finish_updates",
     "identity_of",
     "is_in_file",
@@ -63,6 +66,7 @@ __all__ = [
     "read_bytes",
     "resident",
     "store_of",
+    "time_copies",
     "user_attributes",
     "versions_of",
     "watch_of",

@@ -7,7 +7,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -15,13 +15,14 @@ from torch import Tensor
 from swapstore import internals
 from swapstore.errors import StorageError
 from swapstore.kernels.rules import UpdateRule
+from swapstore.paging.device import tier_for
 from swapstore.paging.layouts import byte_range, is_flat, span_bytes
 from swapstore.paging.locations import IN_BLOCK, InFile, transition
 from swapstore.paging.reads import Watch
 from swapstore.paging.shards import local_of, padded_count, with_padding, without_padding
 from swapstore.paging.storage import StorageSnapshot
 from swapstore.paging.tensor import PagedTensor, alias, alias_like, covers_storage, is_paged
-from swapstore.store import Access, Update
+from swapstore.store import Access, Store, Update
 
 
 def paged_zeros(
@@ -185,6 +186,14 @@ def cache_bytes(tensors: Iterable[Tensor]) -> int | None:
     if storage is None:
         return None
     return min(storage.blocks.capacity, storage.tier.budget if storage.tier else sys.maxsize)
+
+
+def difference(store: Store | None, first: Tensor, second: Tensor) -> SupportsFloat:
+    """Zero if two ordinary tensors are equal. On a GPU it is fetched with the gradients' norms."""
+    if (first.device, first.shape) != (second.device, second.shape):
+        return 1
+    tier = store and tier_for(store, first.device)
+    return tier.sums.of((first != second).float()) if tier else not torch.equal(first, second)
 
 
 def watch_of(weight: Tensor, start: bool = False) -> Watch | None:

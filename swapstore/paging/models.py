@@ -274,9 +274,14 @@ def summarize(models: list[nn.Module], store: Store) -> None:
     blocks = blocks_of(store)
     where = ", ".join(map(repr, blocks.folders)) or "RAM only"
     loose = "not pinned (slower if the system swaps it out; see ulimit -l)"
-    pool = f"{format_size(blocks.budget)} pool, {'pinned' if blocks.arena.locked else loose}"
     tiers = dict.fromkeys(p._storage.tier for p in paged if p._storage.tier)
-    devices = "".join(f"; up to {format_size(tier.budget)} on {tier.device}" for tier in tiers)
+    pinned = "pinned" if blocks.arena.locked else "pinned as it fills" if tiers else loose
+    pool = f"{format_size(blocks.budget)} pool, {pinned}"
+    devices = "".join(
+        f"; up to {format_size(tier.budget)} on {tier.device}"
+        + " until the first step" * tier.limit.is_provisional
+        for tier in tiers
+    )
     share = "this rank's " if any(map(has_shards, models)) else ""
     skipped = len(parameters) - len(paged)
     announce(

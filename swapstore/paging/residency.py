@@ -1,7 +1,8 @@
 """`resident`: real memory for code that goes round the dispatcher."""
 
 import contextlib
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,9 +13,12 @@ from swapstore.errors import ConfigError
 from swapstore.paging.layouts import new_bytes, view_on
 from swapstore.paging.leasing import lease
 from swapstore.paging.locations import Resident, transition
+from swapstore.paging.ops.operands import retry_out_of_memory
 from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import PagedTensor, is_paged
 from swapstore.store import Access
+
+_memcmp = ctypes.CDLL(None).memcmp
 
 
 @contextlib.contextmanager
@@ -27,20 +31,70 @@ def resident(*tensors_or_modules: Tensor | nn.Module | None) -> Iterator[None]:
         if not isinstance(item, Tensor | nn.Module | None):
             raise ConfigError(f"resident takes tensors and modules, not {type(item).__name__}.")
         paged += filter(is_paged, item.parameters() if isinstance(item, nn.Module) else [item])
-    storages = list(dict.fromkeys(tensor._storage for tensor in paged))
     with contextlib.ExitStack() as stack:
         with transition:
-            arriving = []
-            for storage in storages:
-                if isinstance(storage.location, Resident):
-                    stack.enter_context(storage.location.pin)
-                else:
-                    arriving.append(storage)
-            stack.enter_context(_Pin()).admit(arriving)
+            _enter(stack, paged, _Pin.admit)
             for tensor in paged:
-                location: Any = tensor._storage.location
-                location.pin.attach(tensor, location.memory)
+                tensor._storage.prepare(Access.WRITE)  # also if it was lent already
+            attach(paged)
         yield
+
+
+def lend(stack: contextlib.ExitStack, tensors: Sequence[PagedTensor]) -> None:
+    """Until the stack closes, `data_ptr` gives each tensor's address in a copy outside the budget.
+    Unlike `resident`, it counts as changed only if it has been."""
+    with transition:
+        _enter(stack, tensors, _Pin.admit_copies)
+
+
+def attach(tensors: Sequence[PagedTensor]) -> None:
+    """Has C++ code find the memory of resident tensors too."""
+    with transition:
+        for tensor in tensors:
+            location: Any = tensor._storage.location
+            location.pin.attach(tensor, location.memory)
+
+
+def _enter(
+    stack: contextlib.ExitStack,
+    tensors: Sequence[PagedTensor],
+    admit: Callable[["_Pin", list[PagedStorage]], None],
+) -> None:
+    arriving = []
+    for storage in dict.fromkeys(tensor._storage for tensor in tensors):
+        if isinstance(storage.location, Resident):
+            stack.enter_context(storage.location.pin)
+        else:
+            arriving.append(storage)
+    admit(stack.enter_context(_Pin()), arriving)
+
+
+def _copy_of(storage: PagedStorage) -> Tensor:
+    def attempt() -> Tensor:
+        with lease({storage: Access.READ}) as memories, torch.inference_mode(False):
+            return memories[storage].clone()
+
+    copy: Tensor = retry_out_of_memory(
+        [storage.tier] if storage.tier else [], attempt, lambda: True
+    )
+    return copy
+
+
+def _take_back(storage: PagedStorage, copy: Tensor, version: int) -> None:
+    if storage.version == version:  # only a kernel with a pointer can have changed it
+        if storage.tier:
+            return storage.tier.merge(storage, copy)
+        with lease({storage: Access.READ}) as memories:
+            if _bytes_are_equal(memories[storage], copy):
+                return
+    with lease({storage: Access.OVERWRITE}) as memories:
+        memories[storage].copy_(copy)
+
+
+def _bytes_are_equal(first: Tensor, second: Tensor) -> bool:
+    """Several times as fast as `torch.equal`."""
+    addresses = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (first, second))
+    return not _memcmp(*addresses, ctypes.c_size_t(len(first)))
 
 
 class _Pin:
@@ -65,8 +119,18 @@ class _Pin:
     def admit(self, storages: list[PagedStorage]) -> None:
         leased = lease(dict.fromkeys(storages, Access.WRITE), lasting=True)
         for storage, memory in self._undo.enter_context(leased).items():
-            self._undo.callback(storage.relocate, storage.location)
-            storage.relocate(Resident(memory, storage.location, self))
+            self._relocate(storage, memory)
+
+    def admit_copies(self, storages: list[PagedStorage]) -> None:
+        for storage in storages:
+            if (memory := storage.prepare()) is None:
+                memory = _copy_of(storage)
+                self._undo.callback(_take_back, storage, memory, storage.version)
+            self._relocate(storage, memory.detach())
+
+    def _relocate(self, storage: PagedStorage, memory: Tensor) -> None:
+        self._undo.callback(storage.relocate, storage.location)
+        storage.relocate(Resident(memory, storage.location, self))
 
     def attach(self, tensor: PagedTensor, leased: Tensor) -> None:
         """Gives torch's own storage of the tensor the memory, for C++ code, which asks that."""

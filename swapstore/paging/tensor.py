@@ -36,6 +36,7 @@ from swapstore.paging.ops.addresses import (
     OpaqueTypedStorage,
     address_of,
     no_memory,
+    on_pointer,
     only_comparing,
 )
 from swapstore.paging.storage import PagedStorage
@@ -110,7 +111,9 @@ class PagedTensor(Tensor):
     def data_ptr(self) -> int:
         caller = sys._getframe(1).f_globals.get("__name__")
         if not (is_resident(self) or only_comparing.get() or caller in COMPARING_MODULES):
-            raise no_memory(self._storage.name, "a raw pointer")
+            if not (make_resident := on_pointer.get()):
+                raise no_memory(self._storage.name, "a raw pointer")
+            make_resident(self)
         return address_of(self._storage) + byte_range(self)[0]  # type: ignore[no-any-return]
 
     const_data_ptr = data_ptr

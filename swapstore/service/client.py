@@ -246,6 +246,9 @@ class RemoteBlocks:
     def note_skipped_step(self) -> None:
         self._notes.append(m.SkippedStep())
 
+    def note_stall(self, seconds: float) -> None:
+        self._connection.stall_seconds += seconds
+
     def stats(self) -> Stats:
         """The daemon's, but for the time that this client has waited."""
         waited, stats = self._connection.stall_seconds, self._ask(m.Count()).stats

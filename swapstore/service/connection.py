@@ -23,7 +23,7 @@ from swapstore.service import messages as m
 from swapstore.service.sockets import Channel, ProtocolError, dial
 from swapstore.store import signals
 from swapstore.store.arena import Arena
-from swapstore.store.monitor import stall_label
+from swapstore.store.monitor import stall_label, this_thread
 from swapstore.threads import start_thread
 
 _PATIENCE_SECONDS = 7  # of silence, after which the daemon is taken for dead
@@ -127,7 +127,7 @@ class Connection:
             self.raise_if_closed()
             raise errors.of_kind(reply.kind, reply.message)
         assert isinstance(reply, m.Done)
-        if reply.stalled:
+        if reply.stalled and not this_thread.is_background:
             self.stall_seconds += time.perf_counter() - started
         return reply
 

@@ -36,8 +36,6 @@ from swapstore.store.streams import Streams
 from swapstore.store.tenants import Tenant
 from swapstore.store.updates import Update, UpdateRunner, merge_small
 
-_MAX_WORKERS = 16  # the update is bound by memory bandwidth well before this
-
 
 class BlockStore:
     def __init__(
@@ -54,12 +52,11 @@ class BlockStore:
         if len(folders) > MAX_DRIVES:
             raise ConfigError(f"nvme_path has {len(folders)} folders; the limit is {MAX_DRIVES}.")
         self.budget = choose_budget(host_memory, bool(folders))
-        workers = min(workers, _MAX_WORKERS)
         with contextlib.ExitStack() as undo:
             files = [undo.enter_context(contextlib.closing(SwapFile(path))) for path in folders]
             alignment = max((file.alignment for file in files), default=MIN_ALIGNMENT)
             geometry = choose_geometry(
-                self.budget, alignment, len(files), request_size, queue_depth
+                self.budget, alignment, len(files), request_size, queue_depth, workers
             )
             size = self.budget // alignment * alignment
             self.arena = Arena.for_sharing(size) if shared else Arena(size)
@@ -75,8 +72,9 @@ class BlockStore:
         direct = "direct" if all(file.direct for file in files) else "buffered"
         self.io_method = f"{self.pipeline.backend}, {direct}" if files else "none"
 
-        window = prefetch_window(self.capacity, len(files))
-        update_window = max(3 * staging, 4 * workers * geometry.request_size)
+        window = prefetch_window(self.capacity, len(files), workers)
+        # Enough to keep the workers busy until the scheduler next has a turn.
+        update_window = max(3 * staging, 16 * workers * geometry.request_size)
         pipeline, drives = self.pipeline, self.drives
         streams = Streams(pipeline, drives, geometry)
         self._residency = residency = Residency(
@@ -299,6 +297,10 @@ class BlockStore:
 
     def note_skipped_step(self) -> None:
         self._skipped_steps += 1
+
+    def note_stall(self, seconds: float) -> None:
+        """Of a device that has waited for a copy."""
+        self.monitor.stall_seconds += seconds
 
     def stats(self) -> Stats:
         with self.monitor:

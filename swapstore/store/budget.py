@@ -14,7 +14,7 @@ _MAX_REQUEST = 256 * MIB
 _PAGE = 64 * KIB
 _STAGING_SLOTS = 12
 _STAGING_SHARE = 10  # staging buffers take up to one part in this many of a pool with drives
-_MAX_WINDOW_PER_DRIVE = 256 * MIB
+_MAX_WINDOW_PER_LANE = 256 * MIB
 
 
 def choose_budget(host_memory: int | str | None, has_drives: bool) -> int:
@@ -50,15 +50,20 @@ def warn_if_too_large(budget: int, available: int, ranks: int = 1) -> None:
 
 
 def choose_geometry(
-    budget: int, alignment: int, drives: int, request_size: int | str | None, queue_depth: int
+    budget: int,
+    alignment: int,
+    drives: int,
+    request_size: int | str | None,
+    queue_depth: int,
+    workers: int = 1,
 ) -> Geometry:
-    """Sizes the I/O. Staging takes its share of a small pool, and at most so much per drive."""
+    """Sizes the I/O. Staging takes its share of a small pool, and at most so much per lane."""
     if type(queue_depth) is not int or not 1 <= queue_depth <= _MAX_QUEUE_DEPTH:
         raise ConfigError(f"queue_depth={queue_depth!r} is not between 1 and {_MAX_QUEUE_DEPTH}.")
     wanted = _DEFAULT_REQUEST if request_size is None else parse_size(request_size, "request_size")
     request = min(wanted, _MAX_REQUEST, budget // (128 if request_size is None else 32))
     request = max(2 * alignment, 1 << max(0, request.bit_length() - 1))
-    slots = _STAGING_SLOTS * max(1, _DEFAULT_REQUEST // request) * drives
+    slots = _STAGING_SLOTS * max(1, _DEFAULT_REQUEST // request) * _lanes(drives, workers)
     slots = min(slots, budget // _STAGING_SHARE // request)
     slots = max(MIN_STAGING_SLOTS, slots) if drives else 0
     if (slots + 1) * request > budget:
@@ -71,6 +76,11 @@ def choose_geometry(
     return Geometry(alignment, page, request, slots, queue_depth, padding)
 
 
-def prefetch_window(capacity: int, drives: int) -> int:
+def prefetch_window(capacity: int, drives: int, workers: int = 1) -> int:
     """The bytes of expected accesses that are kept in the pool."""
-    return min(capacity // 8, _MAX_WINDOW_PER_DRIVE * max(1, drives))
+    return min(capacity // 8, _MAX_WINDOW_PER_LANE * _lanes(drives, workers))
+
+
+def _lanes(drives: int, workers: int) -> int:
+    """A lane is one drive and two workers. Whichever there are more of have to be kept busy."""
+    return max(1, drives, workers // 2)

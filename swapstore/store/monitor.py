@@ -22,6 +22,13 @@ _WAIT_MS = 50  # between chances for Python to handle signals
 _TICK_SECONDS = 0.003
 
 
+class _ThisThread(threading.local):
+    is_background = False  # it works ahead of need, so its waits are no stalls
+
+
+this_thread = _ThisThread()
+
+
 class Monitor:
     def __init__(self, pipeline: Pipeline, advance: Callable[[], None]) -> None:
         self.closed_because: str | None = None
@@ -87,7 +94,8 @@ class Monitor:
             raise
         finally:
             self._waiters -= 1
-            self.stall_seconds += time.perf_counter() - started
+            if not this_thread.is_background:
+                self.stall_seconds += time.perf_counter() - started
         self._catch_up()
 
     def notify(self) -> None:

@@ -28,7 +28,7 @@ class Stats:
     written_bytes: int
     resident_bytes: int  # in the pool
     stored_bytes: int  # of all tensors, wherever they are
-    stall_seconds: float  # spent waiting for the drives or for updates
+    stall_seconds: float  # spent waiting for the drives, for updates, or for copies to a GPU
     host_memory: int
     disk_bytes: int  # swap space in use
     requests: int

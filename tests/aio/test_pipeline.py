@@ -111,6 +111,19 @@ def test_stopping_with_work_in_flight_ends_every_thread(tmp_path, backend):
         os.sched_yield()
 
 
+@pytest.mark.parametrize("drives", [1, 4])
+def test_each_drive_has_a_reaper(tmp_path, drives):
+    def reapers():
+        names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+        return sum(name == "swapstore-io\n" for name in names)
+
+    before = reapers()
+    with Rig(tmp_path, "libaio", drives) as rig:
+        assert reapers() - before == drives
+        for seed in range(20):
+            assert rig.write_random(seed) == rig.read()
+
+
 def test_without_libaio_threads_are_used_and_that_is_said_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(pipeline, "LIBAIO_NAMES", [str(tmp_path / "absent.so"), "libm.so.6"])
     warn_once.cache_clear()

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from swapstore.aio import pipeline
 from swapstore.cli import app
+from swapstore.paging.device.tier import Tier
 
 
 @pytest.fixture(autouse=True)
@@ -80,3 +81,22 @@ def test_it_explains_a_config(tmp_path):
     assert status == 1 and "amp.enabled" in found["config"]
     status, found = explained(swapstore={"server": str(tmp_path / "socket")})
     assert status == 1 and "Cannot connect" in found["service"]
+
+
+def test_it_tries_a_device(card, tmp_path, monkeypatch):
+    status, found = doctor(tmp_path, "--device", card)
+    assert (status, found["pinning"]) == (0, "ok: works")
+    assert found["training"].startswith("ok") and not list(tmp_path.iterdir())
+    assert all(found[f"copies {way} the device"].endswith("GB/s") for way in ("to", "from"))
+
+    monkeypatch.setattr(Tier, "write_back", lambda self, storage: self._drop(storage.slot))
+    status, found = doctor(tmp_path, "--device", card)
+    assert status == 1 and "not close" in found["training"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("cuda", "cannot be used"), ("gpu", "not a device"), ("cpu", "Name a GPU")]
+)
+def test_a_device_that_is_not_there(tmp_path, name, cause):
+    status, found = doctor(tmp_path, "--device", name)
+    assert status == 1 and cause in found["device"]

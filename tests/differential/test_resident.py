@@ -7,29 +7,11 @@ import numpy as np
 import pytest
 import torch
 from oracle import assert_same, assert_same_weights, batch, loss_of, mlp
+from pointers import bytes_at, read_raw, zero_raw
 from twins import compare, train
 
 import swapstore
 from swapstore import resident
-
-
-def bytes_at(address, like):
-    storage = torch._C._construct_storage_from_data_pointer(address, like.device, like.nbytes)
-    return torch.empty(0, dtype=torch.uint8, device=like.device).set_(storage)
-
-
-def raw_bytes(tensor):
-    return bytes_at(tensor.data_ptr(), tensor)
-
-
-def read_raw(tensor):
-    result = torch.empty_like(tensor, requires_grad=False)
-    raw_bytes(result).copy_(raw_bytes(tensor))
-    return result
-
-
-def zero_raw(tensor):
-    raw_bytes(tensor).zero_()
 
 
 class RawLinear(torch.autograd.Function):

@@ -206,3 +206,21 @@ def test_a_store_has_no_more_workers_than_its_quota(open_store, monkeypatch):
     monkeypatch.setattr(cgroups, "cpu_limits", lambda root: [cgroups.Limit(3, [])])
     open_store()
     assert workers == [3]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("LOCAL_WORLD_SIZE", "2"), ("ACCELERATE_MIXED_PRECISION", "no")]
+)
+def test_a_launchers_one_thread_leaves_adam_all_of_a_ranks_cores(
+    open_store, monkeypatch, variable, value
+):
+    given, real = [], blockstore.Pipeline
+    monkeypatch.setattr(blockstore, "Pipeline", lambda *a: given.append(a) or real(*a))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(48)))
+    monkeypatch.setattr(cgroups, "cpu_limits", lambda root: [])
+    monkeypatch.setenv(variable, value)
+    open_store("8GiB")
+    ((_, geometry, _, workers, _),) = given
+    assert workers == (24 if "LOCAL" in variable else 48)
+    assert geometry.staging_slots >= 4 * workers  # each has a chunk of all four operands

@@ -12,7 +12,6 @@ import threading
 import weakref
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -117,6 +116,7 @@ def checkpointed(model, reentrant):
 
 
 def with_lora(model):
+    peft = pytest.importorskip("peft")
     return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
 
 

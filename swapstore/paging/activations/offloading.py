@@ -115,6 +115,8 @@ class Ledger:
                 self._by_storage[id(storage)] = activation
                 if len(activation.saves) > 1:
                     self._linger(activation, storage)
+            else:
+                activation.await_on_this_stream(storage)
         return save.on(storage)
 
     def _hold(self, tensor: Tensor) -> Activation:
@@ -122,9 +124,8 @@ class Ledger:
         activation = self._by_storage.get(id(storage))
         if activation is None or activation.live() is not storage:  # ids are reused
             name = f"the activation {describe_tensor(tensor.dtype, tensor.shape)}"
-            activation = self._by_storage[id(storage)] = Activation(storage, name)
-        # An earlier copy may be out of date, or lack this view.
-        activation.held, activation.copy = storage, None
+            activation = self._by_storage[id(storage)] = Activation(storage, name, self._store)
+        activation.hold(storage)
         self._waiting[ref(activation)] = None
         return activation
 

@@ -21,6 +21,7 @@ from torch import Tensor, UntypedStorage
 from swapstore import internals
 from swapstore.paging.activations.footprints import Footprint, Layout
 from swapstore.paging.device import tier_for
+from swapstore.paging.device.backend import Event
 from swapstore.paging.layouts import new_bytes
 from swapstore.paging.leasing import can_lease
 from swapstore.paging.patches import heap
@@ -56,16 +57,37 @@ def get_bytes(copy: PagedStorage, device: torch.device) -> Tensor:
 
 
 class Activation:
-    __slots__ = ("__weakref__", "copy", "device", "footprint", "held", "live", "name", "saves")
+    __slots__ = (
+        "__weakref__",
+        "copy",
+        "device",
+        "footprint",
+        "held",
+        "live",
+        "made",
+        "name",
+        "saves",
+        "tier",
+    )
 
-    def __init__(self, storage: UntypedStorage, name: str) -> None:
+    def __init__(self, storage: UntypedStorage, name: str, store: Store) -> None:
         self.name = name
         self.device = storage.device
+        self.tier = tier_for(store, storage.device)
+        self.made: Event | None = None  # when the live storage is ready, for any other stream
         self.saves: WeakSet[Save] = WeakSet()
         self.live = ref(storage)  # the original, or the latest one made from the copy
         self.held: UntypedStorage | None = None
         self.footprint: Footprint | None = None
         self.copy: PagedStorage | Tensor | None = None
+
+    def hold(self, storage: UntypedStorage) -> None:
+        """An earlier copy may be out of date, or lack the newest view."""
+        self.held, self.copy, self.made = storage, None, self._mark()
+
+    def await_on_this_stream(self, storage: UntypedStorage) -> None:
+        if self.tier and self.made:
+            self.tier.follow(self.made, new_bytes(0, self.device).set_(storage))
 
     def move_to(self, store: Store) -> None:
         storage, layouts = self.held, [save.layout for save in self.saves]
@@ -74,6 +96,7 @@ class Activation:
         footprint = Footprint(layouts)
         if footprint.end > storage.nbytes():
             return  # its owner has shrunk it, as FSDP does, and will refill it for backward
+        self.await_on_this_stream(storage)
         flat = footprint.gather(storage)
         self.copy = (
             put_bytes(store, flat, self.name) if flat.nbytes >= SMALL_BYTES else flat.clone()
@@ -85,8 +108,11 @@ class Activation:
         assert self.footprint and copy is not None
         flat = get_bytes(copy, self.device) if isinstance(copy, PagedStorage) else copy.clone()
         storage = self.footprint.scatter(flat)
-        self.live = ref(storage)
+        self.live, self.made = ref(storage), self._mark()
         return storage
+
+    def _mark(self) -> Event | None:
+        return self.tier.mark() if self.tier else None
 
 
 class Kept:

@@ -9,6 +9,7 @@ import torch
 from swapstore.errors import ConfigError
 from swapstore.paging.device.backend import Backend
 from swapstore.paging.device.cuda import Cuda
+from swapstore.paging.device.pinning import Pinning
 from swapstore.paging.device.tier import Tier
 from swapstore.sizes import parse_size
 from swapstore.store import Store, blocks_of
@@ -51,7 +52,21 @@ def tier_for(store: Store, device: torch.device, budget: int | str | None = None
         tiers = _tiers.setdefault(store, {})
         if device not in tiers:
             backend = BACKENDS[device.type](device)
-            tiers[device] = Tier(blocks_of(store), backend, size, register_pool=not tiers)
+            pinning = next((tier.pinning for tier in tiers.values()), None)
+            pinning = pinning or Pinning(blocks_of(store), backend)
+            tiers[device] = Tier(blocks_of(store), backend, size, pinning=pinning)
         elif size is not None:
             tiers[device].resize(size)
         return tiers[device]
+
+
+def has_tier(store: Store) -> bool:
+    return bool(_tiers.get(store))
+
+
+def end_step() -> None:
+    """After any optimizer's step."""
+    with _opening:
+        tiers = [tier for own in _tiers.values() for tier in own.values()]
+    for tier in tiers:
+        tier.end_step()

@@ -6,6 +6,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from swapstore import internals
 from swapstore.paging.device.backend import Backend
 
 
@@ -21,16 +22,16 @@ class LateSums:
             self.unfetched.add(late)
         return late
 
-    def fetch(self) -> None:
+    def fetch(self, wanted: "LateSum") -> None:
         with self.lock:
-            if not (lates := list(self.unfetched)):
+            if wanted.value is not None:
                 return
-            for late in lates:
-                self.backend.wait(late.computed)
-            norms = torch.stack([late.norm for late in lates]).tolist()
+            # In backward, waiting for the newest would leave the device with nothing queued.
+            lates = [wanted] if internals.in_backward() else list(self.unfetched)
+            norms = self.backend.fetch([s.norm for s in lates], [s.computed for s in lates])
             for late, norm in zip(lates, norms, strict=True):
                 late.value = norm * norm
-            self.unfetched.clear()
+            self.unfetched.difference_update(lates)
 
 
 class LateSum:
@@ -42,6 +43,6 @@ class LateSum:
 
     def __float__(self) -> float:
         if self.value is None:
-            self._sums.fetch()
+            self._sums.fetch(self)
         assert self.value is not None
         return self.value

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -23,8 +22,11 @@ import torch
 from torch import Tensor
 
 from swapstore.errors import BudgetError, SwapError
-from swapstore.log import logger, warn_once
+from swapstore.log import logger
 from swapstore.paging.device.backend import Backend, Event
+from swapstore.paging.device.limit import Limit
+from swapstore.paging.device.pinning import Pinning
+from swapstore.paging.device.stalls import Stalls
 from swapstore.paging.device.sums import LateSums
 from swapstore.paging.device.transfers import CopyWorkers, Transfer
 from swapstore.paging.locations import IN_BLOCK
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from swapstore.paging.storage import PagedStorage
 
 _MAX_WINDOW = GIB
+_USES_PER_ROUND = 16  # of each storage. With no optimizer, so many stand for a step.
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -47,24 +50,26 @@ class Slot(Tracked):
     upload: Transfer | None = None
     download: Transfer | None = None
     written: Event | None = None  # the end of the last write, while it is dirty
+    only_if: Tensor | None = None  # a byte on the device that says whether it is really dirty
     pins: int = 0
 
 
 class Tier:
     def __init__(
-        self, blocks: Blocks, backend: Backend, budget: int | None, register_pool: bool
+        self, blocks: Blocks, backend: Backend, budget: int | None, pinning: Pinning
     ) -> None:
         _, free, total = backend.memory()
         self.device = backend.device
         self.budget = budget or max(1, min(total // 4, free // 2))
-        self.limit = self.budget  # what is kept for later; lower once the device has run out
+        self.limit = Limit(backend, self.budget, is_default=not budget)
         self.held_bytes = 0
-        self.stall_seconds = 0.0
+        self.pinning = pinning
         self.sums = LateSums(backend)
-        self.uploads = CopyWorkers(backend, uploading=True)
-        self.downloads = CopyWorkers(backend, uploading=False)
+        self.uploads = CopyWorkers(backend, pinning, uploading=True)
+        self.downloads = CopyWorkers(backend, pinning, uploading=False)
         self._backend = backend
         self._blocks = blocks
+        self._stalls = Stalls(backend, blocks.note_stall)
         self._lock = threading.RLock()
         self._forecast: Forecast[Slot] = Forecast(stay=self.budget // 2)
         self._held: dict[Slot, None] = {}
@@ -72,15 +77,14 @@ class Tier:
         self._hints: deque[Slot] = deque()
         self._abandoned: deque[tuple[Slot, bool]] = deque()
         self._pressed = self._warned = self._has_evicted = False
-        if register_pool:
-            self._register_pool()
+        self._round_start = 0  # by the forecast's time
         blocks.on_close.callback(self._close)
         observer = WeakMethod(self._note_shortage)  # it cannot be detached again
         backend.on_out_of_memory(lambda: note() if (note := observer()) else None)
 
     def resize(self, budget: int) -> None:
         with self._lock:
-            self.budget = self.limit = budget
+            self.budget, self.limit = budget, Limit(self._backend, budget, is_default=False)
             self._forecast.stay = budget // 2
 
     def slot_for(self, storage: PagedStorage, earlier: Slot | None, group: str) -> Slot:
@@ -113,6 +117,8 @@ class Tier:
         try:
             with self._lock:
                 self._drop_abandoned()
+                if self.limit.is_cut and self._has_gone_round():
+                    self._grow(has_stepped=False)
                 if lasting:
                     self._check_room_to_stay(accesses)
                 for storage, access in accesses.items():
@@ -136,14 +142,36 @@ class Tier:
                     slot.pins -= 1
                 written = self._backend.record() if changing else None
                 for slot in changing:
-                    slot.written = written
+                    slot.written, slot.only_if = written, None
                 for slot in unwritten:
                     self._drop(slot)
+
+    def merge(self, storage: PagedStorage, copy: Tensor) -> None:
+        """Takes back a copy that a kernel may have changed. The device works out whether it has,
+        and nobody waits for that until the bytes are wanted in the block."""
+        slot = storage.slot
+        with self._lock:
+            with self.lease({storage: Access.WRITE}) as memories:
+                memory = memories[storage]
+                changed = (_as_words(memory) != _as_words(copy)).any().view(1).view(torch.uint8)
+                only_if = changed if slot.only_if is None else changed | slot.only_if
+                was_dirty = slot.written and slot.only_if is None
+                memory.copy_(copy)
+            slot.only_if = None if was_dirty else only_if
+
+    def mark(self) -> Event:
+        """The end of what is queued on the current stream, for `follow`."""
+        return self._backend.record()
+
+    def follow(self, mark: Event, tensor: Tensor) -> None:
+        """Lets the current stream read an ordinary tensor that was made on any, before `mark`."""
+        self._backend.wait(mark)
+        self._backend.use(tensor, False)
 
     def can_keep(self, storage: PagedStorage) -> bool:
         """Whether everything that has been used so far fits on the device, with this storage."""
         added = storage.nbytes if storage.slot.memory is None else 0
-        return not self._has_evicted and self.held_bytes + added <= self.limit
+        return not self._has_evicted and self.held_bytes + added <= self.limit.nbytes
 
     def write_back(self, storage: PagedStorage) -> None:
         """Starts to copy a dirty storage to its block."""
@@ -153,7 +181,8 @@ class Tier:
                 slot.written = None
             elif slot.written and not slot.download:
                 assert slot.memory is not None
-                slot.download = self.downloads.send(storage, slot.memory, slot.written)
+                transfer = Transfer(storage, slot.memory, slot.written, slot.only_if)
+                slot.download = self.downloads.send(transfer)
 
     def sync_block(self, storage: PagedStorage) -> None:
         """Returns once the block is up to date. If it raises, the device still has the bytes."""
@@ -191,19 +220,25 @@ class Tier:
                 self._remove(slot)
 
     def relieve(self) -> None:
-        """Empties it, and keeps less from now on."""
+        """Empties it, and keeps less until there proves to be room again."""
         with self._lock:
             self._pressed = False
             before = self.held_bytes
             self.empty()
-            if self.held_bytes < before:
-                self.limit = min(self.limit, before // 2)
+            self.limit.cut(before, self.held_bytes)
+            self._round_start = self._forecast.now
+
+    def end_step(self) -> None:
+        with self._lock:
+            if not (self._blocks.is_closed or self._pressed):
+                self._stalls.count()
+                self._grow(has_stepped=True)
 
     def explain_shortage(self) -> str:
         allocated, free, total = self._backend.memory()
         return (
             f"Of the {format_size(total)} on {self.device}, swapstore holds "
-            f"{format_size(self.held_bytes)} (device_memory is {format_size(self.budget)}). "
+            f"{format_size(self.held_bytes)}, and may keep {format_size(self.limit.nbytes)}. "
             f"Other tensors, mostly activations, take "
             f"{format_size(max(0, allocated - self.held_bytes))}, and torch's cache, CUDA and "
             f"other processes {format_size(max(0, total - free - allocated))}. Offloading weights "
@@ -219,16 +254,15 @@ class Tier:
                 f"device_memory is {format_size(self.budget)}. Raise it, or keep less resident."
             )
 
-    def _register_pool(self) -> None:
-        arena = self._blocks.arena
-        if self._backend.register(arena.address, arena.size):
-            self._blocks.on_close.callback(self._backend.unregister, arena.address)
-            arena.locked = True
-        else:
-            warn_once(
-                f"The {format_size(arena.size)} pool could not be pinned for {self.device}, so "
-                "copies to the device are slower. A lower host_memory may help."
-            )
+    def _has_gone_round(self) -> bool:
+        forecast = self._forecast
+        return forecast.now - self._round_start > _USES_PER_ROUND * forecast.block_count
+
+    def _grow(self, has_stepped: bool) -> None:
+        before, self._round_start = self.limit.nbytes, self._forecast.now
+        self.limit.grow(has_stepped)
+        if self.limit.nbytes > before:
+            self._has_evicted, self._forecast.stay = False, self.limit.nbytes // 2
 
     def _note_shortage(self) -> None:
         """Notes that an allocation is failing. If it is not one of ours, nothing can retry it."""
@@ -255,22 +289,26 @@ class Tier:
 
     def _admit(self, storage: PagedStorage, fetch: bool) -> None:
         slot = storage.slot
-        slot.memory = self._backend.allocate(slot.nbytes)
+        slot.memory, vacated = self._backend.allocate(slot.nbytes)
         self._held[slot], slot.filled = None, True
         self.held_bytes += slot.nbytes
+        self.limit.most_held = max(self.limit.most_held, self.held_bytes)
         if fetch and slot.nbytes:
-            slot.upload = self.uploads.send(storage, slot.memory, self._backend.record())
+            slot.upload = self.uploads.send(Transfer(storage, slot.memory, vacated))
+        else:
+            self._backend.wait(vacated)
 
     def _ready(self, storage: PagedStorage, access: Access) -> Tensor:
         slot = storage.slot
         for last_try in (False, True):  # the first may have been a prefetch, long ago
             if not (transfer := slot.upload):
                 break
-            if not transfer.queued.is_set():
-                self.uploads.hurry(transfer)
-                self._stall(transfer.queued)
+            if not transfer.over.is_set():
+                with self._stalls.timing():
+                    self.uploads.hurry(transfer)
+                    _wait_for(transfer.queued)
+                    self._await_upload(transfer)
             if not transfer.error:
-                self._await_upload(transfer)
                 break
             self._drop(slot)
             if last_try:
@@ -278,13 +316,14 @@ class Tier:
             self._admit(storage, fetch=access is not Access.OVERWRITE)
         if access is not Access.READ:
             self._await_download(slot)
+        if slot.written:  # perhaps on another stream, by a copy that the program knows nothing of
+            self._backend.wait(slot.written)
         assert slot.memory is not None
         self._backend.use(slot.memory, access is not Access.READ)
         return slot.memory
 
     def _await_upload(self, upload: Transfer) -> None:
-        if not upload.over.is_set():
-            assert upload.event
+        if upload.event:
             self._backend.wait(upload.event)
 
     def _await_download(self, slot: Slot) -> BaseException | None:
@@ -292,19 +331,13 @@ class Tier:
         if not (transfer := slot.download):
             return None
         if not transfer.over.is_set():
-            self.downloads.hurry(transfer)
-            self._stall(transfer.over)
+            with self._stalls.timing():
+                self.downloads.hurry(transfer)
+                _wait_for(transfer.over)
         slot.download = None
         if not transfer.error:
-            slot.written = None
+            slot.written = slot.only_if = None
         return transfer.error
-
-    def _stall(self, flag: threading.Event) -> None:
-        started = time.perf_counter()
-        with stall_label():
-            while not flag.wait(0.05):
-                signals.while_waiting()
-        self.stall_seconds += time.perf_counter() - started
 
     def _drop(self, slot: Slot) -> None:
         """Forgets the device's bytes, even if they are dirty."""
@@ -312,7 +345,7 @@ class Tier:
             if transfer and not transfer.over.is_set():
                 workers.cancel(transfer)
                 transfer.over.wait()
-        slot.upload = slot.download = slot.written = None
+        slot.upload = slot.download = slot.written = slot.only_if = None
         if (memory := slot.memory) is not None:
             slot.memory, slot.filled = None, False
             self.held_bytes -= slot.nbytes
@@ -328,7 +361,7 @@ class Tier:
     def _make_room(self, nbytes: int, horizon: int) -> bool:
         """Evicts, but not what is needed within `horizon`. Only a demand (-1) waits for a copy."""
         forecast, fresh, leaving = self._forecast, False, 0
-        while self.held_bytes + nbytes - leaving > self.limit:
+        while self.held_bytes + nbytes - leaving > self.limit.nbytes:
             if not self._ranking:
                 if fresh:
                     break
@@ -345,7 +378,7 @@ class Tier:
                 self._remove(slot)
         # One sort serves a few evictions.
         del self._ranking[: -max(1, len(self._held) // 32)]
-        return self.held_bytes + nbytes <= self.limit
+        return self.held_bytes + nbytes <= self.limit.nbytes
 
     def _rank(self) -> list[Slot]:
         """The held slots, best victim last. One that is being copied would cost a wait."""
@@ -356,7 +389,7 @@ class Tier:
         )
 
     def _fetch_ahead(self) -> None:
-        forecast, hints = self._forecast, self._hints
+        forecast, hints, half = self._forecast, self._hints, self.limit.nbytes // 2
         with contextlib.suppress(torch.OutOfMemoryError, SwapError):  # a demand will report it
             while hints:
                 slot = hints[0]
@@ -364,9 +397,9 @@ class Tier:
                 if slot.hinted_use is not None and not self._fetch(slot, horizon):
                     break
                 hints.popleft()
-            while expected := forecast.upcoming(min(self.limit // 2, _MAX_WINDOW)):
+            while expected := forecast.upcoming(min(half, _MAX_WINDOW)):
                 slot, distance, _ = expected
-                if slot.nbytes <= self.limit // 2 and not self._fetch(slot, distance):
+                if slot.nbytes <= half and not self._fetch(slot, distance):
                     break
                 forecast.pass_upcoming()
 
@@ -382,6 +415,17 @@ class Tier:
         if room := self._make_room(slot.nbytes, horizon):
             self._admit(storage, fetch=True)
         return room
+
+
+def _wait_for(flag: threading.Event) -> None:
+    with stall_label():
+        while not flag.wait(0.05):
+            signals.while_waiting()
+
+
+def _as_words(memory: Tensor) -> Tensor:
+    """Comparing those takes an eighth of the room."""
+    return memory if len(memory) % 8 else memory.view(torch.int64)
 
 
 def _is_busy(slot: Slot) -> bool:

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from swapstore.errors import StorageError
 from swapstore.paging.device.backend import Backend, Event
+from swapstore.paging.device.pinning import Pinning
 from swapstore.store import Access
+from swapstore.store.monitor import this_thread
 from swapstore.threads import start_thread
 
 if TYPE_CHECKING:
@@ -26,7 +28,11 @@ _THREADS = 2  # one has its copy queued while the other's runs
 class Transfer:
     """One copy. It keeps its storage alive until it is over."""
 
-    def __init__(self, storage: "PagedStorage", memory: Tensor, after: Event) -> None:
+    def __init__(
+        self, storage: "PagedStorage", memory: Tensor, after: Event, only_if: Tensor | None = None
+    ) -> None:
+        """`only_if` is a byte on the device. If that turns out to be zero, nothing is copied."""
+        self.only_if = only_if
         self.operands: tuple[PagedStorage, Tensor, Event] | None = storage, memory, after
         self.event: Event | None = None  # the copy's end, once it is `queued`
         self.error: BaseException | None = None
@@ -40,17 +46,17 @@ class Transfer:
 
 
 class CopyWorkers:
-    def __init__(self, backend: Backend, uploading: bool) -> None:
+    def __init__(self, backend: Backend, pinning: Pinning, uploading: bool) -> None:
         self.moved_bytes = 0
         self._backend = backend
+        self._pinning = pinning
         self._uploading = uploading
         self._waiting: deque[Transfer] = deque()
         self._news = threading.Condition()
         self._closed = False
         self._threads = [start_thread(self._work, name="swapstore-copy") for _ in range(_THREADS)]
 
-    def send(self, storage: "PagedStorage", memory: Tensor, after: Event) -> Transfer:
-        transfer = Transfer(storage, memory, after)
+    def send(self, transfer: Transfer) -> Transfer:
         with self._news:
             self._waiting.append(transfer)
             self._news.notify()
@@ -84,6 +90,7 @@ class CopyWorkers:
                 thread.join()
 
     def _work(self) -> None:
+        this_thread.is_background = True
         while transfer := self._next():
             try:
                 self._copy(transfer)
@@ -100,14 +107,22 @@ class CopyWorkers:
     def _copy(self, transfer: Transfer) -> None:
         assert transfer.operands
         storage, memory, after = transfer.operands
+        self._backend.start_copying(self._uploading)  # here, where a failure is reported
+        if transfer.only_if is not None:
+            flag = torch.empty_like(transfer.only_if, device="cpu")
+            self._backend.copy(flag, transfer.only_if, False, after).synchronize()
+            if not flag:
+                return
         access = Access.READ if self._uploading else Access.OVERWRITE
         with storage.blocks.lease({storage.block: access}) as (offset,):
             span = storage.blocks.memory[offset : offset + len(memory)]
             host = torch.frombuffer(span, dtype=torch.uint8)
             target, source = (memory, host) if self._uploading else (host, memory)
-            transfer.event = self._backend.copy(target, source, self._uploading, after)
+            for piece in list(self._pinning.pieces_of(host)):
+                copied = self._backend.copy(target[piece], source[piece], self._uploading, after)
+            transfer.event = copied
             transfer.queued.set()
-            self._wait_for_copy(transfer.event)
+            self._wait_for_copy(copied)
         with self._news:
             self.moved_bytes += len(memory)
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from swapstore.errors import ConfigError, CorruptionError, StorageError
+from swapstore.paging.device import tier_for
 from swapstore.paging.files.tensorfile import DTYPES, LENGTH_BYTES, PAIRED
-from swapstore.paging.layouts import new_bytes
+from swapstore.paging.layouts import CPU, new_bytes
 from swapstore.paging.locations import InFile
 from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import alias_like
@@ -68,8 +69,8 @@ class SavedTensor:
 
     def stream(self, store: Store, lazily: bool) -> Tensor:
         """A paged tensor, filled a tile at a time: now, or `lazily` when it is first used."""
-        layout = self.layout()
-        storage = PagedStorage(store, layout.nbytes, self.name, "weights", None, self.location())
+        layout, tier = self.layout(), tier_for(store, CPU)
+        storage = PagedStorage(store, layout.nbytes, self.name, "weights", tier, self.location())
         if not lazily:
             storage.prepare()
         return alias_like(storage, layout)

@@ -21,6 +21,10 @@ only_comparing: ContextVar[bool] = ContextVar("only_comparing", default=False)
 COMPARING_MODULES = {"peft.tuners.tuners_utils"}
 
 
+# Inside an `autograd.Function`, this makes a tensor resident when its address is asked for.
+on_pointer: ContextVar[Callable[[Any], None] | None] = ContextVar("on_pointer", default=None)
+
+
 def no_memory(name: str, purpose: str) -> SwapError:
     return SwapError(
         f"{name} is paged, so it has no fixed memory for {purpose}. "

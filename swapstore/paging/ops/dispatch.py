@@ -6,7 +6,6 @@ results of `Module.to`, and autocast's casts.
 """
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -15,12 +14,12 @@ from torch import Tensor
 from swapstore import internals
 from swapstore.errors import SwapError
 from swapstore.internals import Operator
-from swapstore.paging.device import BACKENDS, is_supported, resolve
+from swapstore.paging.device import BACKENDS, has_tier, is_supported, resolve
 from swapstore.paging.layouts import is_dense, span_bytes, tiles_of
 from swapstore.paging.leasing import can_lease
 from swapstore.paging.locations import IN_BLOCK, OnDemand, transition
 from swapstore.paging.ops import experts
-from swapstore.paging.ops.foreach import one_by_one
+from swapstore.paging.ops.foreach import as_pending_factor, one_by_one, takes_pending_factor
 from swapstore.paging.ops.operands import (
     Args,
     Call,
@@ -141,6 +140,7 @@ def _handler_on(device_type: str, operator: Operator) -> Handler:
         aten._sparse_mm_reduce_impl.default: _reduce_sparse_product,
         aten.zero_.default: _zero,
         aten.mul_.Tensor: _scale,
+        aten._cudnn_rnn.default: _recurrent,
     }
     return functools.partial(special[operator], compute) if operator in special else compute
 
@@ -321,7 +321,7 @@ def _copy(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> A
         copy = storage.derive(layout.nbytes, device=device)
     elif layout is not None and _is_autocast(source, layout, options.get("device")):
         copy = storage.derive(layout.nbytes, "the cast of", "casts", recurs=True)
-    elif can_lease([source]):
+    elif can_lease([source]) and not _crosses(source, options.get("device") or source.device):
         return compute(operator, args, options)
     else:
         return _on_metadata(aten.empty_like.default, args, options).copy_(source)
@@ -332,12 +332,32 @@ def _assign(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) ->
     """`copy_`. Between the pool and a device it has to block, or it could outlast its lease."""
     target, source = args[:2]
     on_demand = is_paged(source) and isinstance(source._storage.location, OnDemand)
-    if not (on_demand and source.shape == target.shape):
+    crosses = _crosses(source, target.device) or _crosses(target, source.device)
+    if crosses and source.layout == target.layout:
+        source = source.expand(target.shape)
+    elif not (on_demand and source.shape == target.shape):
         return compute(operator, args[:2], {})
     for tile in tiles_of(source):  # only the part that is wanted is read
         part: Any = source[tile]
-        compute(operator, (target[tile], ordinary_copy(part)), {})
+        compute(operator, (target[tile], ordinary_copy(part) if is_paged(part) else part.cpu()), {})
     return target
+
+
+def _crosses(tensor: Tensor, other: torch.device) -> bool:
+    """Whether a copy would go between a device and a pool that is pinned for one. It could span
+    two of the pool's registrations, and so has to pass through ordinary memory."""
+    to_device = other.type != "cpu" and other.type in BACKENDS
+    return to_device and is_paged(tensor) and tensor.is_cpu and has_tier(tensor._storage.store)
+
+
+def _recurrent(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """cuDNN packs a layer's weights into a buffer, which autograd keeps until backward."""
+    *results, packed = compute(operator, args, kwargs)
+    weight = next(filter(is_paged, args[1]), None)
+    if weight is not None and torch.is_grad_enabled() and can_be_paged(packed):
+        storage = weight._storage.derive(packed.nbytes, "the packed copy of", "casts", recurs=True)
+        packed = alias_like(storage, packed).copy_(packed)
+    return *results, packed
 
 
 def _is_autocast(source: PagedTensor, layout: Tensor, device: torch.device | None) -> bool:
@@ -387,13 +407,11 @@ def _zero(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> A
 def _scale(compute: Handler, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """`mul_`. Scaling a gradient, as clipping does, is put off: our Adam gets it for nothing."""
     target, factor = args
-    if type(factor) is Tensor and not factor.dim() and factor.dtype == torch.float32:
-        factor = factor.item()
-    if is_paged(target) and isinstance(factor, float) and math.isfinite(factor):
+    number = as_pending_factor(factor, [target])
+    if isinstance(number, float) and takes_pending_factor(target):
         storage = target._storage
-        if storage.is_gradient and target.dtype == torch.float32 and covers_storage(target):
-            with transition:
-                # Two factors in one would round otherwise than torch does.
-                if storage.location is IN_BLOCK and storage.defer_scale(factor, target.dtype):
-                    return target
+        with transition:
+            # Two factors in one would round otherwise than torch does.
+            if storage.location is IN_BLOCK and storage.defer_scale(number, target.dtype):
+                return target
     return compute(operator, args, kwargs)

@@ -159,7 +159,9 @@ def _leasing(storage: PagedStorage, size: int, indices: Sequence[int]) -> Iterat
             if memory is None:
                 yield pooled
                 return
-            memory.copy_(pooled)
+            assert storage.tier
+            for piece in storage.tier.pinning.pieces_of(pooled):
+                memory[piece].copy_(pooled[piece])
     else:
         memory = new_bytes_for(storage, size) if memory is None else memory
         storage.read(indices[0] * size, (indices[0] + 1) * size, memory, cache=False)

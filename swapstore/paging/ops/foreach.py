@@ -4,7 +4,8 @@ On the CPU torch itself runs them one item after the other, so the results are t
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,18 +14,25 @@ from torch import Tensor
 from swapstore import internals
 from swapstore.internals import Operator
 from swapstore.paging.ops.operands import Args, Call, Handler, Kwargs, map_tensors, tensors_in
-from swapstore.paging.tensor import is_paged
+from swapstore.paging.tensor import covers_storage, is_paged
 
 aten = torch.ops.aten
 
 # Given an item's paged operand and its result, it decides where that result lives.
 PageResult = Callable[[Tensor, Tensor], Tensor]
 
-# Alone, these can do without I/O.
-_SINGLE_FORMS = {
-    aten._foreach_zero_.default: aten.zero_.default,
-    aten._foreach_mul_.Tensor: aten.mul_.Tensor,
-}
+
+def takes_pending_factor(tensor: Tensor) -> bool:
+    is_gradient = is_paged(tensor) and tensor._storage.is_gradient and covers_storage(tensor)
+    return is_gradient and tensor.dtype == torch.float32
+
+
+def as_pending_factor(factor: object, targets: Iterable[Tensor]) -> float | None:
+    """A finite number, if the targets can use one: reading it from a device is a wait."""
+    is_scalar = type(factor) is Tensor and not factor.dim() and factor.dtype == torch.float32
+    if is_scalar and any(map(takes_pending_factor, targets)):
+        factor = factor.item()  # type: ignore[attr-defined]
+    return factor if isinstance(factor, float) and math.isfinite(factor) else None
 
 
 def one_by_one(
@@ -48,10 +56,20 @@ def _split(
     for value in lists:
         if len(value) not in (0, count):
             raise RuntimeError(f"{operator} needs lists of one length: {count} and {len(value)}")
-    single = _SINGLE_FORMS.get(operator)
-    if single and not any(factor.dim() for factor in args[1:]):
+    # Alone, the first two can do without I/O, and the third cannot outlast its lease.
+    if operator is aten._foreach_zero_.default:
         for tensor in args[0]:
-            single(tensor, *args[1:])
+            aten.zero_.default(tensor)
+        return None
+    if operator is aten._foreach_mul_.Tensor and not args[1].dim():
+        number = as_pending_factor(args[1], args[0])
+        for tensor in args[0]:
+            is_pending = number is not None and takes_pending_factor(tensor)
+            aten.mul_.Tensor(tensor, number if is_pending else args[1])
+        return None
+    if operator is aten._foreach_copy_.default:
+        for target, source in zip(*args[:2], strict=True):
+            aten.copy_.default(target, source)
         return None
 
     def item(name: str, value: Any, index: int) -> Any:
@@ -65,7 +83,8 @@ def _split(
         item_kwargs = {name: item(name, value, index) for name, value in kwargs.items()}
         result = compute(operator, item_args, item_kwargs)
         source = None if result is None else next(filter(is_paged, tensors_in(item_args)), None)
-        if source is not None:
+        # One result is no burden, unless it is a gradient's, which SGD makes its momentum of.
+        if source is not None and (count > 1 or source._storage.is_gradient):
             result = map_tensors(functools.partial(page_result, source), result)
         results.append(result)
     if results[0] is None:

@@ -5,6 +5,7 @@ from swapstore.paging.patches import (
     dtensors,
     exporting,
     fsdp,
+    functions,
     grouped,
     guards,
     heap,
@@ -17,6 +18,7 @@ from swapstore.patching import Patch
 FOR_MODELS = (
     heap.MALLOC,
     *composites.PATCHES,
+    functions.FUNCTIONS,
     grouped.GROUPED_MM,
     *quantized.PATCHES,
     *guards.PATCHES,

@@ -54,6 +54,19 @@ def _refusing_ddp(init: Function) -> Function:
     return checked
 
 
+def _refusing_replicas(replicate: Function) -> Function:
+    def checked(network: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if holds_paged(network):
+            raise ConfigError(
+                "DataParallel does not work on a paged model: it would copy all of it to each GPU. "
+                "transformers' Trainer applies it when it sees several. Start a process for each "
+                "GPU with torchrun, or choose one with CUDA_VISIBLE_DEVICES."
+            )
+        return replicate(network, *args, **kwargs)
+
+    return checked
+
+
 def _mapping_copies(method: Function) -> Function:
     def plain(value: Any) -> Any:
         if is_paged(value):
@@ -117,13 +130,14 @@ PATCHES = (
         ),
     ),
     Patch(
-        "`to_dlpack`, `map_`, `map2_`, recurrent layers and `DistributedDataParallel`",
+        "`to_dlpack`, `map_`, `map2_`, recurrent layers, `DataParallel` and its distributed kin",
         "Wrappers that copy, skip or refuse paged tensors",
         "The last would keep all gradients in RAM, and the others would follow a null pointer.",
         wraps={
             "to_dlpack|utils.dlpack.to_dlpack": _exporting_resident,
             "Tensor.map_|Tensor.map2_": _mapping_copies,
             "nn.RNNBase.flatten_parameters": _skipping_paged,
+            "nn.parallel.replicate|nn.parallel.data_parallel.replicate": _refusing_replicas,
             "nn.parallel.DistributedDataParallel.__init__": _refusing_ddp,
         },
         optional=True,  # each name is the feature itself

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from swapstore import internals
+from swapstore.paging import device
 from swapstore.paging.layouts import span_bytes
 from swapstore.paging.patches.guards import holds_paged
 from swapstore.paging.patches.unfinished import unfinished_steps
 from swapstore.paging.shards import local_of
 from swapstore.paging.tensor import PagedTensor, TiledTensor, can_be_paged, is_paged, page_copy
-from swapstore.patching import Patch
+from swapstore.patching import Function, Patch
 from swapstore.store import signals
 
 _module: Any = sys.modules["torch.optim.optimizer"]  # which its package hides
@@ -39,6 +40,7 @@ def _page_new_state() -> None:
 def _end_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     unfinished_steps.discard(optimizer)
     if not torch.compiler.is_compiling():
+        device.end_step()
         signals.Postponed(sys._getframe(1)).end()
 
 
@@ -85,6 +87,41 @@ def _page_in_place(value: Tensor, parameter: PagedTensor) -> None:
     value._storage = storage
 
 
+class _Key(tuple[torch.device, torch.dtype]):
+    """A group's device and dtype, which other groups may have too."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+def _one_group_each(group: Function) -> Function:
+    """A `foreach` optimizer makes several passes over a group, each of which would fetch it."""
+
+    def regroup(lists: Any, with_indices: bool = False) -> Any:
+        groups = group(lists, with_indices)
+        if torch.compiler.is_compiling() or not holds_paged(*map(local_of, lists[0])):
+            return groups
+        parts = {}
+        for key, (columns, indices) in groups.items():
+            is_alone = [is_paged(local_of(weight)) for weight in columns[0]]
+            rest = [row for row, alone in enumerate(is_alone) if not alone]
+            for rows in [[row] for row, alone in enumerate(is_alone) if alone] + [rest] * bool(
+                rest
+            ):
+                *own, places = ([c[row] for row in rows] if c else [] for c in (*columns, indices))
+                parts[_Key(key)] = own, places
+        return parts
+
+    return regroup
+
+
+_FOREACH = Patch(
+    "`foreach` in optimizers and clipping",
+    "A wrapper on how optimizers group tensors; paged ones join the types that clipping knows",
+    "Each weight is fetched once for all of a step's passes, and clipping rounds as it would else.",
+    wraps={"optim.Optimizer._group_tensors_by_device_and_dtype": _one_group_each},
+    action=lambda: internals.allow_foreach(PagedTensor, TiledTensor),
+    optional=True,
+)
 _NEW_STATE = Patch(
     "torch's own optimizers",
     "Paged tensors join the types that take the `foreach` path by default",
@@ -99,6 +136,7 @@ _NEW_STATE = Patch(
 )
 PATCHES = (
     _NEW_STATE,
+    _FOREACH,
     Patch(
         "optimizer steps",
         "Global hooks before and after `step`",

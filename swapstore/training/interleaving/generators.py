@@ -26,11 +26,17 @@ class _Kind(NamedTuple):
 
 
 def _of_torch(generator: torch.Generator) -> _Kind:
-    device = generator.device
+    def draw() -> int:
+        if generator.device.type == "cpu":
+            return int(torch.randint(_SEEDS, (), generator=generator, device="cpu"))
+        # Drawing on a GPU would wait for it. Its generator is a counter, which goes in fours.
+        generator.set_offset(offset := generator.get_offset() + 4)
+        return random.Random(f"{generator.initial_seed()} {offset}").randrange(_SEEDS)
+
     return _Kind(
         lambda: bytearray(generator.get_state().numpy()),
         lambda state: generator.set_state(torch.frombuffer(state, dtype=torch.uint8)),
-        lambda: int(torch.randint(_SEEDS, (), generator=generator, device=device)),
+        draw,
         generator.manual_seed,
     )
 

@@ -13,7 +13,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +57,8 @@ class Group:
         self.tasks: list[Task] = []  # theirs
         self.in_sequence = False
         self.steps_engine = True  # whether each call is expected to
+        self.last_index = -1  # of the batch
+        self.comparisons: list[tuple[str, SupportsFloat]] = []  # of buffers, not yet looked at
         self.claims: dict[object, Call] = {}  # the latest to claim each
         self.gated: set[Node] = set()
         self.cleanup = contextlib.ExitStack()
@@ -121,6 +123,10 @@ class Call:
 
     def wait_for_earlier(self) -> None:
         self._wait(lambda: not self.earlier())
+        while self.group.comparisons and not self._later():
+            name, differs = self.group.comparisons.pop(0)
+            if float(differs):
+                self._fail(f"the function changes {name}")
 
     def end_update(self) -> None:
         """Leaves the later calls to the next group, unless they have started."""
@@ -280,7 +286,11 @@ class Call:
 
     def _finish(self) -> None:
         self.wait_for_earlier()
-        for change in (changes := self._check_state(thorough=True)):
+        group, has_later = self.group, bool(self._later())
+        if has_later:  # the last to finish looks, so that a GPU is waited for only once
+            group.comparisons += group.state.compare_buffers()
+        is_last = self.index == group.last_index
+        for change in (changes := self._check_state(thorough=not (has_later or is_last))):
             for later in self._later():
                 if change.owner in later._entered or change.owner not in self._entered:
                     self._fail(f"the function changes {change.name}")

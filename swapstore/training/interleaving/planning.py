@@ -185,7 +185,7 @@ def _in_groups(
         size = _group_size(history, len(batches) - first, refetched)
         offloads = size > 1 or not history.calls
         group = Group(store, state, generators, stage_of, on_resume, offloads)
-        group.steps_engine = history.steps_engine
+        group.steps_engine, group.last_index = history.steps_engine, len(batches) - 1
         indices = range(first, first + size)
         try:
             calls = group.run([(i, batches[i]) for i in indices])

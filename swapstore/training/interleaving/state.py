@@ -11,7 +11,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from torch.backends import cuda, cudnn, mkldnn
 from torch.utils.hooks import RemovableHandle
 
 from swapstore import internals
-from swapstore.paging import versions_of, watch_of
+from swapstore.paging import difference, store_of, versions_of, watch_of
 from swapstore.sizes import MIB
 
 _CONTAINERS = (dict, list, set, deque)
@@ -144,10 +144,15 @@ class ModelState:
         for name, get, put, old in self._variables:
             if not _is_equivalent(old, new := get()):
                 changes.append(Change(self._model, name, _choice(put, old, new)))
-        for name, tensor, copy in self._copies if thorough else ():
-            if tensor.device != copy.device or not torch.equal(_bytes_of(tensor), copy):
+        for name, differs in self.compare_buffers() if thorough else ():
+            if float(differs):
                 changes.append(Change(self._model, name, None))
         return changes
+
+    def compare_buffers(self) -> list[tuple[str, SupportsFloat]]:
+        """Each is not zero if that small buffer has changed. Asking may wait for a GPU."""
+        store = store_of(self._model.parameters())
+        return [(name, difference(store, _bytes_of(t), copy)) for name, t, copy in self._copies]
 
     def _changes_to_model(self) -> list[Change]:
         values = list(itertools.chain.from_iterable(self._views))

@@ -15,35 +15,19 @@ from oracle import (
     weight_bytes,
 )
 from runs import Run, assert_same_state
+from tiers import labelled, sgd, tier_of, train, twin_only
 from torch import nn
 
 import swapstore
+from swapstore.log import warn_once
 from swapstore.paging import device
+from swapstore.paging.device import pinning
+from swapstore.paging.device import tier as tier_module
 from swapstore.paging.device.sums import LateSums
 from swapstore.paging.device.tier import Tier
 from swapstore.paging.device.transfers import CopyWorkers
+from swapstore.paging.ops import operands
 from swapstore.store import blocks_of
-
-twin_only = pytest.mark.not_on("cuda", reason="it steers the twin")
-labelled = pytest.mark.not_on("twin", reason="the twin's tensors are labelled cpu")
-
-
-def tier_of(model):
-    return next(model.parameters())._storage.tier
-
-
-def train(model, optimizer, steps=3, accumulate=1):
-    dtype = next(model.parameters()).dtype
-    for step in range(steps):
-        optimizer.zero_grad()
-        for part in range(accumulate):
-            loss_of(model, 10 * step + part, dtype=dtype).backward()
-        optimizer.step()
-    return model
-
-
-def sgd(model, **options):
-    return train(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -62,14 +46,14 @@ def test_adams_new_weights_replace_those_on_the_device(accelerator, open_store, 
 def test_clipping_uses_the_cards_norms_and_fetches_them_once(accelerator, open_store, monkeypatch):
     model, plain = swapstore.offload(mlp(), open_store(), accelerator, "16MiB"), mlp()
     fetches, fetch = [], LateSums.fetch
-    monkeypatch.setattr(LateSums, "fetch", lambda self: fetches.append(fetch(self)))
+    monkeypatch.setattr(LateSums, "fetch", lambda *a: fetches.append(fetch(*a)))
     loss = loss_of(model, 0)
-    tier = tier_of(model)
-    stalled = tier.stall_seconds
+    waits = []
+    monkeypatch.setattr(tier_module, "_wait_for", lambda flag: waits.append(flag.wait()))
     loss.backward()
-    assert (fetches, tier.stall_seconds) == ([], stalled)
+    assert (fetches, waits) == ([], [])
     norm = swapstore.clip_grad_norm_(model.parameters(), 0.1)
-    assert (len(fetches), tier.stall_seconds) == (1, stalled)
+    assert (len(fetches), waits) == (1, [])
     loss_of(plain, 0).backward()
     assert_same(norm, nn.utils.clip_grad_norm_(plain.parameters(), 0.1), rtol=1e-5)
     assert_same_gradients(model, plain, rtol=1e-5)
@@ -124,69 +108,54 @@ def test_removing_a_wait_gives_wrong_numbers(accelerator, open_store, monkeypatc
 
 
 @twin_only
-def test_out_of_memory_drops_the_cache_and_retries(accelerator, open_store, monkeypatch):
-    monkeypatch.setattr(Twin, "enforced", True)
-    model = swapstore.offload(mlp(), open_store(), accelerator, "900KiB")
-    tier = tier_of(model)
-    loss_of(model, 0)
-    tier._backend.foreign = 700 << 10
-    assert_same_weights(sgd(model), sgd(mlp()))
-    assert tier.held_bytes <= 324 << 10
-
-    tier._backend.foreign = 1000 << 10
-    with pytest.raises(torch.OutOfMemoryError) as error:
-        loss_of(model, 0)
-    for part in ("The twin is out", "swapstore holds", "activations, take 1000 KiB", "smaller"):
-        assert part in str(error.value)
-    tier._backend.foreign = 0
-    assert_same_weights(model, sgd(mlp()))
-
-
-@twin_only
-def test_out_of_memory_in_an_ordinary_operation(accelerator, open_store, monkeypatch, caplog):
-    monkeypatch.setattr(Twin, "enforced", True)
-    model = swapstore.offload(mlp(), open_store(), accelerator, "900KiB")
-    loss_of(model, 0)
-    with pytest.raises(torch.OutOfMemoryError):
-        tier_of(model)._backend.demand(500 << 10)
-    assert "swapstore holds" in caplog.text
-    loss_of(model, 0)
-    tier_of(model)._backend.demand(500 << 10)  # the user's second try finds room
-
-
-@pytest.mark.gpu
-def test_out_of_memory_on_a_real_device(open_store):
-    torch.cuda.empty_cache()
-    with swapstore.building(open_store("512MiB"), "cuda", "1GiB"):
-        model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(12)))
-    with torch.no_grad():
-        model(torch.ones(4096, device="cuda"))
-        inputs = torch.ones(1 << 15, 4096, device="cuda")
-        ballast = torch.empty(
-            torch.cuda.mem_get_info()[0] - (256 << 20), dtype=torch.uint8, device=0
-        )
-        model[0](inputs)  # its 512 MiB result fits only without the cached weights
-        with pytest.raises(torch.OutOfMemoryError, match="swapstore holds"):
-            model[0](inputs.expand(64, -1, -1))
-    del ballast
-
-
-@twin_only
 def test_the_default_budget_and_the_summary(accelerator, open_store, monkeypatch, caplog):
     monkeypatch.setattr(device, "Tier", Tier)
     with caplog.at_level("INFO", "swapstore"):
         swapstore.offload(mlp(), open_store(), accelerator)
-    assert f"up to 256 KiB on {accelerator}" in caplog.text
+    assert f"up to 256 KiB on {accelerator} until the first step" in caplog.text
 
 
 @twin_only
 def test_a_pool_that_cannot_be_registered_still_works(accelerator, open_store, monkeypatch, caplog):
     monkeypatch.setattr(Twin, "register", lambda *_: False)
-    model = swapstore.offload(
-        mlp(depth=3), open_store(f"{700 + len(str(accelerator))}KiB"), accelerator
-    )
-    assert "could not be pinned" in caplog.text
+    warn_once.cache_clear()
+    model = swapstore.offload(mlp(depth=3), open_store(), accelerator)
     assert_same_weights(sgd(model), sgd(mlp(depth=3)))
+    assert "could not be pinned" in caplog.text
+
+
+def test_the_pool_is_registered_in_chunks_as_it_fills(accelerator, open_store, monkeypatch):
+    monkeypatch.setattr(pinning, "CHUNK", 48 << 10)  # so every weight spans two
+    model = swapstore.offload(mlp(depth=6), open_store("1GiB", None), accelerator, "200KiB")
+    sizes, backend = [], tier_of(model)._backend
+    register = backend.register
+    monkeypatch.setattr(backend, "register", lambda at, n: sizes.append(n) or register(at, n))
+    assert_same_weights(sgd(model), sgd(mlp(depth=6)))
+    assert weight_bytes(model) < sum(sizes) < 8 * weight_bytes(model)
+
+
+@labelled
+def test_other_copies_to_the_device_never_touch_a_pinned_pool(accelerator, open_store, monkeypatch):
+    monkeypatch.setattr(pinning, "CHUNK", 48 << 10)
+    store = open_store()
+    sgd(swapstore.offload(mlp(), store, accelerator))
+    with torch.device("cpu"):
+        host, plain = swapstore.offload(mlp(depth=1), store)[0].weight, mlp(depth=1)[0].weight
+    blocks, run_on = blocks_of(store), operands.run_on
+
+    def checked(call, paged, reals):
+        if not all(tensor.is_cpu for tensor in call.tensors()):
+            assert not any(0 <= r.data_ptr() - blocks.address < blocks.capacity for r in reals)
+        return run_on(call, paged, reals)
+
+    monkeypatch.setattr(operands, "run_on", checked)
+    with torch.no_grad():
+        assert_same(host.to(accelerator, non_blocking=True), plain.to(accelerator))
+        values = torch.empty(3, 128, 128)
+        torch._foreach_copy_([values], [host], non_blocking=True)
+        assert_same(values.cpu(), plain.expand(3, -1, -1))
+        torch._foreach_copy_([host], [values[0] * 2], non_blocking=True)
+        assert_same(host, plain * 2)
 
 
 def test_closing_gives_everything_back(accelerator, open_store):
@@ -195,7 +164,7 @@ def test_closing_gives_everything_back(accelerator, open_store):
     loss_of(model, 0).backward()
     tier = tier_of(model)
     store.close()
-    assert (tier.held_bytes, getattr(tier._backend, "registered", None)) == (0, None)
+    assert (tier.held_bytes, getattr(tier._backend, "registered", {})) == (0, {})
     assert not [thread for thread in threading.enumerate() if thread.name == "swapstore-copy"]
     with pytest.raises(swapstore.StorageError, match="closed"):
         loss_of(model, 0)

@@ -17,6 +17,8 @@ def report(folder, engine, **results):
     if hasattr(engine, "store"):
         stats = engine.store.stats()
         results |= {"written": stats.written_bytes, "read": stats.read_bytes}
+        if tier := getattr(getattr(next(engine.parameters()), "_storage", None), "tier", None):
+            results["uploaded"] = {str(tier.device): tier.uploads.moved_bytes}
     if not int(os.environ.get("RANK", 0)):
         Path(folder).mkdir(exist_ok=True)
         Path(folder, "result.json").write_text(json.dumps(results))

@@ -3,7 +3,6 @@
 import dataclasses
 import sys
 
-import peft
 import transformers
 from common import DATA, losses_of, report
 
@@ -20,6 +19,8 @@ def make(argv):
     transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
     if options.lora:
+        import peft
+
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     return transformers.Trainer(model, args, train_dataset=DATA, eval_dataset=DATA[:4])
 
