@@ -41,7 +41,7 @@ STAGES = {
         [f"paging/device/test_{name}.py" for name in ("tier", "traffic", "streams", "activations")],
     ),
     "comparisons": Stage(
-        110,
+        100,
         [
             "differential/test_loops.py",
             "differential/test_functions.py",
@@ -68,9 +68,9 @@ STAGES = {
     ),
     "nccl": Stage(40, ["gpu/test_collectives.py"]),
     "memory": Stage(40, ["paging/device/test_out_of_memory.py"]),
-    "speed": Stage(250, ["swapstore-ram", "torch", "fsdp2", "swapstore-disk"]),
+    "speed": Stage(230, ["swapstore-ram", "torch", "fsdp2", "swapstore-disk"]),
 }
-SHAPES = {"real": (32, 2048, 4096), "rehearsal": (12, 128, 32)}  # layers, width, tokens
+SHAPES = {"real": (32, 2048, 4096), "rehearsal": (24, 256, 8)}  # layers, width, tokens
 _DESCRIBE = """
 import platform, sys, torch, transformers
 if len(sys.argv) > 1 and not torch.cuda.is_available():

@@ -3,7 +3,7 @@
     tensor      `PagedTensor`, the subclass that a paged parameter is
     storage     `PagedStorage`, which owns its bytes; `locations` and `leasing` are its parts
     models      `offload`, `building` and `materialize`
-    residency   `resident`
+    residency   `resident`, and the copies that an `autograd.Function` is lent
     gradients   paging and scaling them; `norms` has their sums of squares
     access      what optimizers and checkpoints do with paged tensors
     reads       when a weight was read, for the update in backward

@@ -25,6 +25,9 @@ _COLLAPSE_TRIES = 30
 _SHMEM_SETTING = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 _MLOCK_ONFAULT = 1
 _PR_GET_THP_DISABLE = 42
+# A Python that was built for an old glibc, as conda's is, lacks these and `os.memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 
@@ -144,17 +147,18 @@ def memory_file(size: int) -> int:
     """A memfd of fixed size, since a process that shrank it would crash the others."""
     with contextlib.ExitStack() as undo:
         try:
-            fd = os.memfd_create("swapstore", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            if (fd := _libc.memfd_create(b"swapstore", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+                raise OSError(code := ctypes.get_errno(), os.strerror(code))
             undo.callback(os.close, fd)
             os.ftruncate(fd, size)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         except OSError as error:
             message = f"Cannot make {format_size(size)} of shared memory: {error.strerror}"
             if error.errno == errno.EFBIG:
                 message += f". {file_size_advice()}, or lower host_memory."
             raise StorageError(message) from error
         undo.pop_all()
-    return fd
+    return int(fd)
 
 
 def _warn_of_small_pages(cause: str) -> None:

@@ -159,3 +159,9 @@ def test_the_stores_own_threads_name_the_limit_and_do_not_blame_libaio(tmp_path)
     """
     output = run(sys.executable, "-c", program, tmp_path)
     assert output.count("ulimit -v") == 2 and "aio-max-nr" not in output
+
+
+def test_shared_memory_is_sealed_even_where_python_cannot_make_it(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
+    with open(arena.memory_file(8192), "r+b") as file, pytest.raises(PermissionError):
+        file.truncate(0)

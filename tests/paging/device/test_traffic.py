@@ -18,15 +18,14 @@ from swapstore.store import blocks_of
 
 
 class Stack(nn.Module):
-    def __init__(self, depth=16, checkpoints=True):
+    def __init__(self, depth=16, width=128):
         super().__init__()
-        self.layers = nn.ModuleList(mlp(depth=2, seed=seed) for seed in range(depth))
-        self.register_buffer("gain", torch.ones(128))
-        self.checkpoints = checkpoints
+        self.layers = nn.ModuleList(mlp(width, depth=2, seed=seed) for seed in range(depth))
+        self.register_buffer("gain", torch.ones(width))
 
     def forward(self, x):
         for layer in self.layers:
-            x = checkpoint(layer, x, use_reentrant=False) if self.checkpoints else layer(x)
+            x = checkpoint(layer, x, use_reentrant=False)
         return x * self.gain
 
 
@@ -38,15 +37,13 @@ def moved(tier):
     return torch.tensor([tier.uploads.moved_bytes, tier.downloads.moved_bytes], device="cpu")
 
 
-@pytest.mark.parametrize("rows", [8, 512])
+@pytest.mark.parametrize("rows", [8, 64])
 def test_interleaved_bf16_moves_four_bytes_up_and_two_down(accelerator, open_store, rows):
-    model = swapstore.offload(Stack(48).bfloat16(), open_store("64MiB"), accelerator, "800KiB")
+    model = Stack(48) if rows == 8 else Stack(12, width=512)
+    budget = weight_bytes(model.bfloat16()) // 3
+    swapstore.offload(model, open_store("128MiB"), accelerator, budget)
     optimizer = swapstore.AdamW(model.parameters(), max_grad_norm=1.0)
-    inputs, tier = torch.randn(rows, 128).bfloat16(), tier_of(model)
-    if rows > 8:
-        model.layers = model.layers[:8].extend(
-            nn.Sequential(*model.layers[8:][i::4]) for i in range(4)
-        )
+    inputs, tier = torch.randn(rows, len(model.gain)).bfloat16(), tier_of(model)
     for _ in range(3):
         before = moved(tier)
         swapstore.interleave(model, lambda x: model(x).float().mean().backward(), [inputs] * 4)
@@ -55,7 +52,6 @@ def test_interleaved_bf16_moves_four_bytes_up_and_two_down(accelerator, open_sto
     up, down = (moved(tier) - before).tolist()
     count = weight_bytes(model) // 2
     waiting = 4 * (len(model.layers) + 2) * inputs.nbytes * (rows > 8)
-    print(up / count, down / count, waiting / count)
     assert 2 * count < up <= 4 * count + waiting
     assert 2 * count <= down <= 2 * count + waiting
 
@@ -76,8 +72,7 @@ def test_foreach_moves_no_more_than_a_loop(accelerator, open_store, make):
         optimizer = make(model.parameters(), foreach=foreach)
         before = moved(tier_of(train(model, optimizer, steps=2)))
         costs.append(int((moved(tier_of(train(model, optimizer, steps=2))) - before).sum()))
-    print(costs)
-    assert costs[1] <= 1.03 * costs[0]  # what is evicted depends a little on timing
+    assert costs[1] <= 1.01 * costs[0]  # what is evicted depends a little on timing
     plain = mlp(depth=12)
     optimizer = make(plain.parameters(), foreach=True)
     assert_same_weights(model, train(train(plain, optimizer, steps=2), optimizer, steps=2))
