@@ -23,7 +23,7 @@ SYSTEMS = ["swapstore-ram", "torch", "fsdp2", "swapstore-disk"]
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("system", choices=SYSTEMS)
-    for name, default in {"layers": 32, "hidden": 2048, "tokens": 4096, "steps": 3}.items():
+    for name, default in {"layers": 32, "hidden": 2048, "tokens": 4096, "steps": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--accumulate", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--device", default="cuda")
@@ -110,7 +110,8 @@ def measure(options: argparse.Namespace, model, optimizer, count: int) -> dict:
         disk = sum(kernel_counter("io", f"{name}_bytes") for name in ("read", "write"))
         return time.perf_counter(), disk, *copies
 
-    step()
+    if not optimizer.state:
+        step()
     with contextlib.nullcontext() if is_ours else CopyCounter() as copies:
         step()
     if on_gpu:

@@ -82,8 +82,9 @@ def _copy_of(storage: PagedStorage) -> Tensor:
 
 def _take_back(storage: PagedStorage, copy: Tensor, version: int) -> None:
     if storage.version == version:  # only a kernel with a pointer can have changed it
-        if storage.tier:
-            return storage.tier.merge(storage, copy)
+        if tier := storage.tier:
+            retry_out_of_memory([tier], lambda: tier.merge(storage, copy), lambda: True)
+            return
         with lease({storage: Access.READ}) as memories:
             if _bytes_are_equal(memories[storage], copy):
                 return

@@ -153,16 +153,17 @@ def test_function_transforms(open_store):
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, swapstore.AdamW])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_and_grad_scaler(open_store, dtype, kind):
+def test_autocast_and_grad_scaler(open_store, anywhere, dtype, kind):
+    where = "cuda" if anywhere.type == "cuda" else "cpu"
     clip = swapstore.clip_grad_norm_ if kind is swapstore.AdamW else nn.utils.clip_grad_norm_
 
     def scenario(model):
         model[3].requires_grad_(False)
-        optimizer, scaler = kind(model.parameters()), torch.amp.GradScaler("cpu", 2.0**10)
+        optimizer, scaler = kind(model.parameters()), torch.amp.GradScaler(where, 2.0**10)
         scales = []
         for step in range(4):
             optimizer.zero_grad()
-            with torch.autocast("cpu", dtype):
+            with torch.autocast(where, dtype):
                 loss = model(model(inputs())).float().square().mean()
             scaler.scale(loss * (float("inf") if step == 1 else 1)).backward()
             scaler.unscale_(optimizer)

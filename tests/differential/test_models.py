@@ -101,7 +101,9 @@ def test_running_statistics_that_are_parameters(open_store, kind):
 
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
-def test_recurrent_layers(open_store, kind):
+def test_recurrent_layers(open_store, kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # as it is for one so large
+
     def loss_of(model, step):
         return model(torch.randn(5, 2, 48))[0].square().mean()
 

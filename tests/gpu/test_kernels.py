@@ -86,6 +86,20 @@ def test_the_weights_that_cudnn_packs_are_paged(card, open_store):
         assert_same_gradients(layer, plain)
 
 
+@pytest.mark.parametrize(("layers", "uses_cudnn"), [(1, True), (12, False)])
+def test_a_recurrent_module_that_is_too_large_does_without(card, open_store, layers, uses_cudnn):
+    def gru():
+        torch.manual_seed(0)
+        return nn.GRU(64, 64, layers).to(card)
+
+    module, seen = swapstore.offload(gru(), open_store(), card, "512KiB"), []
+    module.check_forward_args = lambda *_: seen.append(torch.backends.cudnn.enabled)
+    inputs = torch.randn(5, 2, 64, device=card)
+    (ours := module(inputs)[0]).sum().backward()
+    assert (seen, torch.backends.cudnn.enabled) == ([uses_cudnn], True)
+    assert_same(ours, gru()(inputs)[0], atol=0 if uses_cudnn else 2e-3)  # cuDNN's is in TF32
+
+
 def test_data_parallel_is_refused_by_name(card, open_store):
     wrapper = nn.DataParallel(mlp(depth=1), [0] if card.type == "cuda" else None)
     swapstore.offload(wrapper, open_store(), card)

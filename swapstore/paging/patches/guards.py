@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from swapstore.errors import ConfigError, SwapError
+from swapstore.paging.access import cache_bytes
 from swapstore.paging.shards import local_of
 from swapstore.paging.tensor import is_paged, ordinary_copy
 from swapstore.patching import Function, Patch
@@ -36,6 +37,23 @@ def holds_paged(*args: Any, **kwargs: Any) -> bool:
 
 def _skipping_paged(flatten: Function) -> Function:
     return lambda self: None if holds_paged(self) else flatten(self)
+
+
+def _in_layers_if_large(forward: Function) -> Function:
+    """cuDNN takes all of a module's weights at once, and a packed copy. torch's own cells do not."""
+
+    def run(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        weights, cudnn = list(module.parameters()), torch.backends.cudnn
+        room = cache_bytes(weights)
+        if room is None or 2 * sum(w.nbytes for w in weights) <= room or not cudnn.enabled:
+            return forward(module, *args, **kwargs)
+        cudnn.enabled = False
+        try:
+            return forward(module, *args, **kwargs)
+        finally:
+            cudnn.enabled = True
+
+    return run
 
 
 def _exporting_resident(to_dlpack: Function) -> Function:
@@ -131,12 +149,13 @@ PATCHES = (
     ),
     Patch(
         "`to_dlpack`, `map_`, `map2_`, recurrent layers, `DataParallel` and its distributed kin",
-        "Wrappers that copy, skip or refuse paged tensors",
+        "Wrappers that copy, skip or refuse paged tensors, and keep large ones from cuDNN",
         "The last would keep all gradients in RAM, and the others would follow a null pointer.",
         wraps={
             "to_dlpack|utils.dlpack.to_dlpack": _exporting_resident,
             "Tensor.map_|Tensor.map2_": _mapping_copies,
             "nn.RNNBase.flatten_parameters": _skipping_paged,
+            "nn.RNN.forward|nn.GRU.forward|nn.LSTM.forward": _in_layers_if_large,
             "nn.parallel.replicate|nn.parallel.data_parallel.replicate": _refusing_replicas,
             "nn.parallel.DistributedDataParallel.__init__": _refusing_ddp,
         },

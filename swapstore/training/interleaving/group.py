@@ -289,7 +289,7 @@ class Call:
         group, has_later = self.group, bool(self._later())
         if has_later:  # the last to finish looks, so that a GPU is waited for only once
             group.comparisons += group.state.compare_buffers()
-        is_last = self.index == group.last_index
+        is_last = self.index == group.last_index and len(group.calls) > 1
         for change in (changes := self._check_state(thorough=not (has_later or is_last))):
             for later in self._later():
                 if change.owner in later._entered or change.owner not in self._entered:

@@ -101,6 +101,7 @@ def full_gpu(open_store):
     ballast = [torch.empty(size, dtype=torch.uint8, device="cuda")]
     yield model, inputs, ballast
     ballast.clear()
+    torch.cuda.empty_cache()  # or the next test's tensors would hold on to it
 
 
 @pytest.mark.gpu

@@ -114,7 +114,8 @@ def test_the_host_waits_once_a_step(accelerator, open_store, loop):
         run(model, lambda x: model(x).sum().backward(), batches)
         if "clip" in loop:
             (nn.utils if "torch" in loop else swapstore).clip_grad_norm_(model.parameters(), 0.01)
-        optimizer.step()
+        with torch.device("cpu"):  # torch 2.11 puts Adam's counters on the default device
+            optimizer.step()
         optimizer.zero_grad()
 
     step(), step()
