@@ -22,7 +22,6 @@ import swapstore
 from swapstore.log import warn_once
 from swapstore.paging import device
 from swapstore.paging.device import pinning
-from swapstore.paging.device import tier as tier_module
 from swapstore.paging.device.sums import LateSums
 from swapstore.paging.device.tier import Tier
 from swapstore.paging.device.transfers import CopyWorkers
@@ -48,8 +47,13 @@ def test_clipping_uses_the_cards_norms_and_fetches_them_once(accelerator, open_s
     fetches, fetch = [], LateSums.fetch
     monkeypatch.setattr(LateSums, "fetch", lambda *a: fetches.append(fetch(*a)))
     loss = loss_of(model, 0)
-    waits = []
-    monkeypatch.setattr(tier_module, "_wait_for", lambda flag: waits.append(flag.wait()))
+    waits, wait = [], Tier._await_download
+
+    def noting(self, slot):
+        waits.extend(filter(None, [slot.download]))
+        return wait(self, slot)
+
+    monkeypatch.setattr(Tier, "_await_download", noting)
     loss.backward()
     assert (fetches, waits) == ([], [])
     norm = swapstore.clip_grad_norm_(model.parameters(), 0.1)

@@ -14,6 +14,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import swapstore
+from swapstore.paging.device.transfers import CopyWorkers
 from swapstore.store import blocks_of
 
 
@@ -65,14 +66,19 @@ def test_interleaved_bf16_moves_four_bytes_up_and_two_down(accelerator, open_sto
     ],
     ids=["AdamW", "SGD", "RMSprop"],
 )
-def test_foreach_moves_no_more_than_a_loop(accelerator, open_store, make):
-    costs = []
+def test_foreach_moves_no_more_than_a_loop(accelerator, open_store, monkeypatch, make):
+    def send_and_wait(self, transfer):  # or what is evicted depends on which copies have ended
+        send(self, transfer).over.wait()
+        return transfer
+
+    costs, send = [], CopyWorkers.send
+    monkeypatch.setattr(CopyWorkers, "send", send_and_wait)
     for foreach in (False, True):
         model = swapstore.offload(mlp(depth=12), open_store("8MiB"), accelerator, "512KiB")
         optimizer = make(model.parameters(), foreach=foreach)
         before = moved(tier_of(train(model, optimizer, steps=2)))
         costs.append(int((moved(tier_of(train(model, optimizer, steps=2))) - before).sum()))
-    assert costs[1] <= 1.01 * costs[0]  # what is evicted depends a little on timing
+    assert costs[1] <= costs[0]
     plain = mlp(depth=12)
     optimizer = make(plain.parameters(), foreach=True)
     assert_same_weights(model, train(train(plain, optimizer, steps=2), optimizer, steps=2))
