@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from pathlib import Path
 
@@ -76,6 +77,133 @@ def test_disk_and_traffic_are_within_a_tenth_of_a_real_run(
     )
     assert planned["read_bytes_per_step"] == pytest.approx(read, rel=0.1)
     assert planned["written_bytes_per_step"] == pytest.approx(written, rel=0.1, abs=0.03 * read)
+
+
+EXPERTS = transformers.Qwen3MoeConfig(
+    vocab_size=512,
+    hidden_size=256,
+    num_hidden_layers=6,
+    num_experts=16,
+    num_experts_per_tok=4,
+    moe_intermediate_size=256,
+)
+
+
+@pytest.mark.parametrize(
+    ("shape", "pool", "tokens", "options"),
+    [
+        (SHAPE, 16, 4, "--accumulation 4 --interleave"),
+        (SHAPE, 16, 64, "--accumulation 4 --interleave"),
+        (SHAPE, 16, 64, "--accumulation 4 --interleave --checkpointing"),
+        (SHAPE, 16, 16, "--accumulation 4 --interleave --state-bits 8 --update-in-backward"),
+        (SHAPE, 16, 64, "--accumulation 4 --interleave --state-bits 8 --update-in-backward"),
+        (SHAPE, 8, 16, "--accumulation 4 --interleave --checkpointing --lora 8"),
+        (SHAPE, 2, 16, "--lora 2 --quantization nf4"),
+        (SHAPE, 2, 16, "--lora 2 --quantization int8"),
+        (EXPERTS, 16, 32, "--accumulation 1"),
+        (EXPERTS, 16, 32, "--lora 8"),
+    ],
+    ids=lambda value: getattr(value, "model_type", value),
+)
+def test_the_other_modes_traffic_is_near_a_real_runs(
+    tmp_path, open_store, shape, pool, tokens, options
+):
+    def given(option, default=None):
+        return dict(re.findall(r"--(\S+) (\w+)", options)).get(option, default)
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(shape)
+    # The plan is for experts that are equally popular. With the usual tiny embeddings, all tokens
+    # look alike to an untrained router.
+    torch.nn.init.normal_(model.get_input_embeddings().weight)
+    model.save_pretrained(tmp_path / "model")
+    sizes = "--host-memory", f"{pool}MiB", "--sequence-length", tokens
+    planned = plan(tmp_path / "model", *sizes, *options.split(), "--json")
+
+    packing = {"nf4": {"load_in_4bit": True}, "int8": {"load_in_8bit": True}}
+    loading = {}
+    if kind := given("quantization"):
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(**packing[kind])
+    store = open_store(f"{pool}MiB")
+    model = swapstore.hf.from_pretrained(tmp_path / "model", store, **loading).train()
+    if "checkpointing" in options:
+        model.gradient_checkpointing_enable()
+    if rank := given("lora"):
+        layers = "all-linear" if shape is SHAPE else ["q_proj", "k_proj", "v_proj", "o_proj"]
+        model = peft.get_peft_model(model, peft.LoraConfig(r=int(rank), target_modules=layers))
+        swapstore.offload(model, store)
+    optimizer = swapstore.AdamW(
+        [p for p in model.parameters() if p.requires_grad],
+        lr=1e-6,
+        state_bits=int(given("state-bits", 32)),
+        update_in_backward="backward" in options,
+    )
+
+    def micro_step(ids):
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+
+    moved = []
+    for _ in range(5):
+        batches = list(torch.randint(512, (int(given("accumulation", 1)), 1, tokens)))
+        swapstore.interleave(model, micro_step, batches)
+        moved.append((stats := final_stats(store)).read_bytes + stats.written_bytes)
+        optimizer.step()
+        optimizer.zero_grad()
+    expected = planned["read_bytes_per_step"] + planned["written_bytes_per_step"]
+    assert expected == pytest.approx((moved[4] - moved[2]) / 2, rel=0.15)
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    monkeypatch.setattr("swapstore.store.machine.available_memory", lambda: 24 << 30)
+    return 24 << 30
+
+
+@pytest.mark.parametrize("model", ["1B", "7B", "70B"])
+def test_the_recommended_pool_fits_the_machine(memory, model):
+    planned = plan(model, "--precision", "bf16", "--checkpointing", "--json", "--check")
+    assert planned["fits"] and planned["host_memory"] == planned["recommended_host_memory"]
+    assert planned["host_memory"] + planned["activation_bytes"] < planned["memory_bytes"] < memory
+
+
+def test_activations_count_where_they_are_and_check_fails_on_a_no(memory):
+    def answer(*options):
+        job = "plan", "7B", "--precision", "bf16", "--sequence-length", "8192", "--json"
+        result = CliRunner().invoke(app, [*job, *options])
+        return result.exit_code, " ".join(json.loads(result.output)["problems"])
+
+    status, why = answer("--check")
+    assert status == 1 and "of RAM" in why and "--checkpointing" in why
+    assert answer() == (0, why)
+    assert (
+        answer("--check", "--checkpointing") == answer("--check", "--gpu-memory=80GiB") == (0, "")
+    )
+    status, why = answer("--check", "--gpu-memory=24GiB")
+    assert status == 1 and "on the GPU" in why
+
+
+@pytest.mark.parametrize(
+    ("job", "best"),
+    [
+        ("--accumulation 8 --checkpointing", "--interleave"),
+        ("--precision bf16", "--state-bits 8"),
+        ("--precision bf16 --lora 8", "--"),
+    ],
+)
+def test_each_suggestion_is_what_taking_it_would_give(memory, job, best):
+    job = ["13B", "--host-memory", "2GiB", "--sequence-length", 256, *job.split()]
+    now = plan(*job, "--json")
+    gains = [each["gain"] or math.inf for each in now["suggestions"]]
+    assert now["suggestions"][0]["setting"].startswith(best) and gains == sorted(gains)[::-1]
+    for each in now["suggestions"]:
+        then = plan(*job, *each["setting"].split(), "--json")
+        assert then["fits"] or not now["fits"]
+        moved = [p["read_bytes_per_step"] + p["written_bytes_per_step"] for p in (now, then)]
+        assert each["gain"] == (pytest.approx(moved[0] / moved[1]) if moved[1] else None)
+        if then["endurance_steps"]:
+            lives = then["endurance_steps"] / now["endurance_steps"]
+            assert each["life"] == pytest.approx(lives, rel=0.01)
+    assert "Would help most" in plan(*job)
 
 
 def test_fp32_gradients_are_counted(tmp_path):
@@ -160,9 +288,7 @@ def test_bad_input_names_the_cause(arguments, words):
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_a_tokens_reads_are_near_a_real_runs(tmp_path, open_store, is_sparse):
     torch.manual_seed(0)
-    sizes = {"vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 6}
-    experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
-    shape = transformers.Qwen3MoeConfig(**sizes, **experts) if is_sparse else SHAPE
+    shape = EXPERTS if is_sparse else SHAPE
     transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(tmp_path / "model")
     planned = plan(tmp_path / "model", "--inference", "--host-memory", "8MiB", "--json")
     model = swapstore.hf.from_pretrained(tmp_path / "model", store := open_store("8MiB"))

@@ -17,12 +17,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from swapstore import internals
-from swapstore.paging.activations.saves import SMALL_BYTES, Activation, Kept, Save, describe_tensor
+from swapstore.paging.activations.saves import Activation, Kept, Save, describe_tensor
 from swapstore.paging.patches import composites, heap
 from swapstore.paging.storage import PagedStorage
 from swapstore.patching import install
 from swapstore.sizes import MIB, TENSOR_ALIGNMENT
 from swapstore.store import Store, blocks_of
+from swapstore.store.budget import SMALL_BYTES
 
 _MAX_PREFETCH = 256 * MIB
 _LOOK_AHEAD = 32  # saves

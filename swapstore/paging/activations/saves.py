@@ -27,11 +27,9 @@ from swapstore.paging.leasing import can_lease
 from swapstore.paging.patches import heap
 from swapstore.paging.storage import PagedStorage
 from swapstore.paging.tensor import alias_like
-from swapstore.sizes import KIB
 from swapstore.store import Store
+from swapstore.store.budget import SMALL_BYTES
 from swapstore.store.forecast import TRANSIENT_GROUP
-
-SMALL_BYTES = 64 * KIB  # anything less stays put
 
 
 def put_bytes(store: Store, flat: Tensor, name: str) -> PagedStorage:

@@ -19,10 +19,11 @@ from torch.utils._pytree import tree_leaves
 from swapstore import internals
 from swapstore.paging.access import memory_of
 from swapstore.paging.activations.offloading import Ledger, is_movable
-from swapstore.paging.activations.saves import SMALL_BYTES, Kept, get_bytes, put_bytes
+from swapstore.paging.activations.saves import Kept, get_bytes, put_bytes
 from swapstore.paging.layouts import bytes_at, is_dense, new_bytes
 from swapstore.paging.tensor import alias_like, is_paged
 from swapstore.store import Store
+from swapstore.store.budget import SMALL_BYTES
 
 Sender = tuple[Any, int]  # a node of autograd's, and the number of one of its outputs
 

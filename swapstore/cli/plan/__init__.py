@@ -1,4 +1,11 @@
-"""`swapstore plan`: options and output. `sizing` does the arithmetic."""
+"""`swapstore plan`: its options.
+
+outline               a model's proportions
+sizing                a job's bytes and traffic
+machine               whether its memory fits
+advice                which settings would help
+training, inference   each one's own figures; `report` has the rest
+"""
 
 import enum
 import json
@@ -9,11 +16,8 @@ from typing import Annotated, Any
 
 import typer
 
-from swapstore.cli.console import plain_console, table_of
 from swapstore.errors import ConfigError
-from swapstore.sizes import format_size, parse_size
-
-_DAY = 86_400
+from swapstore.sizes import parse_size
 
 
 class Precision(enum.StrEnum):
@@ -76,20 +80,25 @@ def plan(
     endurance: Annotated[
         str, typer.Option(help="The writes that a drive is rated for.")
     ] = "1200TB",
+    gpu_memory: Annotated[
+        str | None, typer.Option(help="Of each GPU. Without it, activations count as RAM.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if it does not fit.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Will it fit, and how fast? Nothing is allocated, and only a model's config is fetched."""
-    from swapstore.cli import sizing
-    from swapstore.cli.inference import inference_plan, show_inference
-    from swapstore.cli.outline import outline_of
+    from swapstore.cli.plan import report, sizing
+    from swapstore.cli.plan.machine import Machine
+    from swapstore.cli.plan.outline import outline_of
     from swapstore.store.budget import choose_budget
     from swapstore.store.machine import available_memory
 
     speed, rated = parse_size(bandwidth, "--bandwidth"), parse_size(endurance, "--endurance")
+    on_gpu = None if gpu_memory is None else parse_size(gpu_memory, "--gpu-memory")
     outline = outline_of(model)
     given = _from_config(config, ranks, precision, outline.precision) if config else {}
     wanted = host_memory or given.get("host_memory")
-    budget = wanted and choose_budget(wanted, has_drives=True)
+    budget = choose_budget(wanted, has_drives=True) if wanted else None
     folders = given.get("folders", [])
     bits, rule = state_bits or given.get("state_bits"), given.get("rule", sizing.ADAM)
     early = _either(update_in_backward, given.get("update_in_backward"))
@@ -111,6 +120,7 @@ def plan(
         update_in_backward=early,
         interleave=_either(interleave, given.get("interleave")),
         quantization=str(quantization) if quantization else outline.quantization,
+        is_inference=inference,
     )
     if job.quantization and not (lora or inference):
         raise ConfigError("Quantized weights cannot be trained. Add --lora or --inference.")
@@ -123,46 +133,11 @@ def plan(
             raise ConfigError(
                 f"--inference is for one process that trains nothing. Leave out {given_too[0]}."
             )
-    available = available_memory()
-    recommended = sizing.recommended_budget(job, available, inference)
-    budget = budget or recommended
-    if inference:
-        result = inference_plan(job, budget, recommended, available, speed)
-        typer.echo(json.dumps(result, indent=2)) if as_json else show_inference(result)
-        return
-    disk, read, written = sizing.traffic(job, budget)
-    seconds = (read + written) / (speed * job.drives)
-    daily = written / seconds * _DAY / job.drives if written else 0
-    result = {
-        "parameters": outline.parameters,
-        "trained_parameters": job.trained,
-        "precision": job.precision,
-        "quantization": job.quantization,
-        "optimizer": "AdamW" if job.rule.name == "Adam" else job.rule.name,
-        "state_bits": job.state_bits,
-        "update_in_backward": job.update_in_backward,
-        "interleaved": sizing.interleaves(job),
-        "ranks": ranks,
-        "drives": job.drives,
-        "state_bytes": sizing.state_bytes(job),
-        "disk_bytes": disk,
-        "free_disk_bytes": _free_space(folders),
-        "host_memory": budget,
-        "smallest_host_memory": sizing.smallest_budget(job),
-        "recommended_host_memory": recommended,
-        "outside_pool_bytes": sizing.outside_pool(job),
-        "activation_bytes": sizing.activations(job),
-        "available_memory_bytes": available,
-        "read_bytes_per_step": read,
-        "written_bytes_per_step": written,
-        "bandwidth_gb_s": speed / 1e9,
-        "step_seconds": seconds,
-        "tb_written_per_day": daily / 1e12,
-        "endurance_days": rated / daily if daily else None,
-    }
-    problems = _problems(result, ram_only=bool(given.get("ram_only")) and not drives)
-    result |= {"fits": not problems, "problems": problems}
-    typer.echo(json.dumps(result, indent=2)) if as_json else _show(result)
+    has_drives = bool(drives or not given.get("ram_only"))
+    machine = Machine(available_memory(), speed, rated, on_gpu, _free_space(folders), has_drives)
+    result = report.plan_for(job, budget, machine)
+    typer.echo(json.dumps(result, indent=2)) if as_json else report.show(result, job)
+    raise typer.Exit(check and not result["fits"])
 
 
 def _either(flag: bool | None, configured: bool | None) -> bool:
@@ -205,59 +180,3 @@ def _free_space(folders: list[str]) -> int | None:
     existing = (next(p for p in (Path(f), *Path(f).parents) if os.path.exists(p)) for f in folders)
     by_device = {path.stat().st_dev: shutil.disk_usage(path).free for path in existing}
     return sum(by_device.values()) if by_device else None
-
-
-def _problems(plan: dict[str, Any], ram_only: bool) -> list[str]:
-    memory = plan["ranks"] * (plan["host_memory"] + plan["outside_pool_bytes"])
-    available, free = plan["available_memory_bytes"], plan["free_disk_bytes"]
-    problems = []
-    if plan["host_memory"] < plan["smallest_host_memory"]:
-        problems.append("The pool is below the smallest.")
-    if memory > available:
-        problems.append(
-            f"It needs {format_size(memory)} of RAM besides activations, and this machine has "
-            f"{format_size(available)} available."
-        )
-    if plan["disk_bytes"] and free is not None and plan["state_bytes"] > free:
-        problems.append(f"The drives have {format_size(free)} free.")
-    if plan["disk_bytes"] and ram_only:
-        problems.append('The state is larger than the pool, and the config has no "nvme" device.')
-    return problems
-
-
-def _show(plan: dict[str, Any]) -> None:
-    size = {key: format_size(value) for key, value in plan.items() if type(value) is int}
-    each = " for each rank" * (plan["ranks"] > 1)
-    kind = plan["quantization"] or plan["precision"]
-    rows = {
-        "Model": f"{plan['parameters']:,} parameters in {kind}, "
-        f"{plan['trained_parameters']:,} trained by {plan['optimizer']}"
-        + f" with {plan['state_bits']}-bit state" * (plan["state_bits"] != 32)
-        + ", in backward (no clipping or loss scale)" * plan["update_in_backward"]
-        + ", interleaved" * plan["interleaved"],
-        "Training state": size["state_bytes"],
-        "Disk needed": f"{size['disk_bytes']}; keep room for all of the state"
-        if plan["disk_bytes"]
-        else "none: it all stays in RAM",
-        f"Pool{each}": f"{size['host_memory']} (smallest {size['smallest_host_memory']}, "
-        f"recommended here {size['recommended_host_memory']})",
-        f"Outside the pool{each}": f"about {size['outside_pool_bytes']}, and torch itself",
-        f"Activations{each}": f"about {size['activation_bytes']}, on the GPU if there is one",
-    }
-    if plan["disk_bytes"]:
-        rows["Traffic a step"] = (
-            f"{size['read_bytes_per_step']} read, {size['written_bytes_per_step']} written"
-        )
-        rows["A step takes"] = (
-            f"at least {plan['step_seconds']:.3g} s, on {plan['drives']} x "
-            f"{plan['bandwidth_gb_s']:.3g} GB/s"
-        )
-    if plan["endurance_days"]:
-        rows["Wear, at that pace"] = (
-            f"{plan['tb_written_per_day']:.3g} TB a day on a drive, "
-            f"its endurance in {plan['endurance_days']:,.1f} days"
-        )
-    unchecked = plan["disk_bytes"] and plan["free_disk_bytes"] is None
-    rows["Fits"] = " ".join(["no.", *plan["problems"]]) if plan["problems"] else "yes"
-    rows["Fits"] += ", given that much disk" * bool(plan["fits"] and unchecked)
-    plain_console().print(table_of(rows))

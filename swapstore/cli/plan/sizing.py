@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from swapstore.aio.files import MIN_ALIGNMENT
-from swapstore.cli.outline import Outline
+from swapstore.cli.plan.outline import Outline
 from swapstore.kernels.rules import AdamRule, MomentRule
 from swapstore.sizes import KIB, MIB, round_up
 from swapstore.store.budget import (
     DEFAULT_QUEUE_DEPTH,
+    SMALL_BYTES,
     choose_geometry,
     prefetch_window,
     with_staging,
@@ -17,7 +18,7 @@ from swapstore.store.budget import (
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _PACKED_WIDTHS = {"nf4": 1 / 2 + 4 / 64, "int8": 1.0}  # with an fp32 scale for 64 elements
 ADAM = AdamRule("float32")
-_LEAST_BUDGET = 64 * MIB  # for a few tiles and their staging
+LEAST_BUDGET = 64 * MIB  # for a few tiles and their staging
 _HEAP = 128 * MIB
 _PER_TENSOR = 64 * KIB
 _UPDATING = 2 * MIB  # of the pool, for the gradients that backward is applying
@@ -40,6 +41,7 @@ class Job:
     update_in_backward: bool = False
     interleave: bool = False
     quantization: str | None = None
+    is_inference: bool = False
 
     @property
     def weight_bytes(self) -> int:
@@ -81,6 +83,8 @@ class Traffic(NamedTuple):
 
 
 def state_bytes(job: Job) -> int:
+    if job.is_inference:
+        return job.weight_bytes
     return round(sum(kind.nbytes for kind in _kinds(job) if kind.is_state))
 
 
@@ -116,13 +120,18 @@ def token_traffic(job: Job, budget: int) -> int:
     experts, table = model.experts * job.width, model.looked_up * job.width
     # Of an embedding that is larger than the pool, only the token's row is read.
     dense = job.weight_bytes - experts - (table if table > capacity else 0)
-    used = 1 - (1 - model.routed_share) ** job.batch
+    used = _used_share(model, job.batch)
     return round(max(0, dense - room) + used * max(0, experts - max(0, room - dense)))
 
 
-def cache_bytes(job: Job) -> int:
-    """Of the keys and values, once the sequences have their full length."""
-    return job.batch * job.sequence * job.model.cached * job.width
+def working_bytes(job: Job) -> int:
+    """A rank's activations, or its keys and values once the sequences have their full length."""
+    tokens, model = job.batch * job.sequence, job.model
+    if job.is_inference:
+        return tokens * model.cached * job.width
+    layer = replace(job, model=replace(model, layers=1, vocabulary=0), checkpointing=False)
+    recomputed = _saved_bytes(layer) * job.checkpointing
+    return _saved_bytes(job) + recomputed + 8 * tokens * model.vocabulary
 
 
 def _capacity(job: Job, budget: int) -> int:
@@ -132,34 +141,33 @@ def _capacity(job: Job, budget: int) -> int:
 
 def smallest_budget(job: Job) -> int:
     whole = 2 * job.model.largest_untiled * job.gradient_width // job.ranks
-    return max(_LEAST_BUDGET, round_up(with_staging(whole), MIB))
+    return max(LEAST_BUDGET, round_up(with_staging(whole), MIB))
 
 
-def recommended_budget(job: Job, available: int, inference: bool = False) -> int:
-    """All of a rank's state if half of the spare RAM holds that; and never so little that the
-    largest weight leaves no room to fetch ahead."""
-    held = job.weight_bytes if inference else state_bytes(job)
-    everything = with_staging(held // job.ranks) + _LEAST_BUDGET
-    spare = available // job.ranks - outside_pool(job, inference)
-    ahead = 8 * job.model.largest * job.width // job.ranks
-    return round_up(max(smallest_budget(job), min(everything, max(ahead, spare // 2))), MIB)
+def bookkeeping(job: Job) -> int:
+    """A rank's RAM for the heap's slack, and for keeping track of its tensors."""
+    return _HEAP + _PER_TENSOR * job.model.tensors
 
 
-def outside_pool(job: Job, inference: bool = False) -> int:
-    """A rank's other RAM: fresh gradients, the heap's slack, bookkeeping and gathered weights."""
+def outside_pool(job: Job) -> int:
+    """That, with fresh gradients and gathered weights."""
     model, width = job.model, job.gradient_width
-    if inference:  # a quantized weight is unpacked for its product
-        return _HEAP + _PER_TENSOR * model.tensors + width * model.largest * bool(job.quantization)
+    if job.is_inference:  # a quantized weight is unpacked for its product
+        return bookkeeping(job) + width * model.largest * bool(job.quantization)
     gathered = 2 * (model.largest + model.parameters // model.layers) * (job.ranks > 1)
-    return _HEAP + _PER_TENSOR * model.tensors + 2 * width * (model.largest + gathered)
+    return bookkeeping(job) + 2 * width * (model.largest + gathered)
 
 
-def activations(job: Job) -> int:
-    """The bytes of a rank's activations, with attention that does not keep its scores."""
-    model, width = job.model, job.width
-    layer = 14 * model.hidden + 4 * model.intermediate
-    kept = model.layers * model.hidden + layer if job.checkpointing else model.layers * layer
-    return job.batch * job.sequence * (width * kept + 12 * model.vocabulary)
+def _saved_bytes(job: Job, least: int = 0) -> int:
+    """What a micro-batch keeps for backward, in tensors of at least that size."""
+    model, tokens = job.model, job.batch * job.sequence
+    # Counts of tensors, and their bytes for a token. Attention does not keep its scores.
+    layer = [(14, job.width * model.hidden), (4, job.width * model.intermediate)]
+    if job.checkpointing:
+        layer = [(1, job.width * model.hidden)]
+    saved = [(model.layers * count, width) for count, width in layer]
+    saved.append((1, 4 * model.vocabulary))  # the loss keeps its probabilities in fp32
+    return sum(count * tokens * width for count, width in saved if tokens * width >= least)
 
 
 def interleaves(job: Job) -> bool:
@@ -188,8 +196,12 @@ def _kinds_when(job: Job, interleaved: bool) -> list[_Kind]:
     # A deferred update reads a weight and leaves it for the first forward pass. One in backward
     # finds it there, unless it is only looked up.
     writes = 0 if job.lora_rank else 1
+    # Frozen experts are read only if a token is routed to them.
+    experts = model.experts * job.width * (not writes)
+    used = _used_share(model, job.batch * job.sequence * job.accumulation // passes)
     kinds = [
-        _Kind(job.weight_bytes - model.looked_up * job.width, 2 * passes, writes),
+        _Kind(job.weight_bytes - model.looked_up * job.width - experts, 2 * passes, writes),
+        _Kind(experts, 2 * passes * used, 0),
         _Kind(model.looked_up * job.width, passes + early * writes, writes),
     ]
     if stored := _stored_passes(job, interleaved):
@@ -198,8 +210,14 @@ def _kinds_when(job: Job, interleaved: bool) -> list[_Kind]:
     if job.lora_rank:
         kinds.append(_Kind(job.trained * trained_width, 2 * passes, 1))
     if interleaved:
-        kinds.append(_Kind(job.accumulation * activations(job), 1, 1, is_state=False))
+        waiting = job.accumulation * _saved_bytes(job, SMALL_BYTES)
+        kinds.append(_Kind(waiting, 1, 1, is_state=False))
     return kinds
+
+
+def _used_share(model: Outline, tokens: int) -> float:
+    """Of the experts, if all are equally popular."""
+    return 1 - (1 - model.routed_share) ** tokens
 
 
 def _stored_passes(job: Job, interleaved: bool) -> int:

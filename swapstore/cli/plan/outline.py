@@ -106,6 +106,7 @@ def _from_transformers(name: str) -> Outline:
     stacks = {p for p in parameters if routed and p.dim() == 3 and len(p) == count}
     whole = [p.numel() for p in parameters if p.dim() > 2 and p not in stacks]
     largest_expert = max((p.numel() // count for p in stacks), default=0)
+    width = _first(text, "intermediate_size", "d_ff", "ffn_dim") or 4 * hidden
     heads = _first(text, "num_attention_heads") or 1
     cached = (_first(text, "num_key_value_heads") or heads) * (
         _first(text, "head_dim") or hidden // heads
@@ -119,7 +120,7 @@ def _from_transformers(name: str) -> Outline:
         linear_edges=sum(sum(m.weight.shape) for m in layers_of),
         layers=layers or 1,
         hidden=hidden,
-        intermediate=_first(text, "intermediate_size", "d_ff", "ffn_dim") or 4 * hidden,
+        intermediate=routed * (_first(text, "moe_intermediate_size") or width) if stacks else width,
         vocabulary=0 if head is None else _first(text, "vocab_size"),
         precision=_PRECISIONS.get(str(config.dtype), "fp32"),
         small=sum(p.numel() for p in parameters if bits_for(p, 8) == 32),
