@@ -48,10 +48,10 @@ def timed(action, *arguments):
     return time.perf_counter() - started, traffic() - before
 
 
-def save_afresh(path, model, optimizer):
+def save_afresh(path, model, optimizer, compress=False):
     shutil.rmtree(path, ignore_errors=True)
     os.sync()
-    return timed(swapstore.save_checkpoint, path, model, optimizer)
+    return timed(swapstore.save_checkpoint, path, model, optimizer, None, compress)
 
 
 def load_afresh(path, model, _):
@@ -126,4 +126,17 @@ def test_saving_beside_a_copy(versus, folder, run):
     def ours():
         return save_afresh(*run)[0]
 
-    versus("Saving a checkpoint", "s", ours, "a bare copy on the drive, synced", peer, rounds=3)
+    name = "a bare copy on the drive, synced"
+    versus("Saving a checkpoint", "s", ours, name, peer, target=0.8, rounds=7)
+
+
+def test_compressing(versus, run):
+    def saving(compress):
+        return lambda: save_afresh(*run, compress)[0]
+
+    def size(compress):
+        saving(compress)()
+        return sum(file.stat().st_size for file in run[0].iterdir())
+
+    name = f"Saving with `compress=True`, to {size(True) / size(False):.2f} of the size"
+    versus(name, "s", saving(True), "without", saving(False), rounds=1)

@@ -41,13 +41,16 @@ class Lessor:
         self._has_drives = bool(drives.files)
         self._summable = geometry.page_size <= PIECE
 
-    def lease(self, accesses: dict[Block, Access], lasting: bool = False) -> Lease:
+    def lease(
+        self, accesses: dict[Block, Access], lasting: bool = False, is_in_loop: bool = True
+    ) -> Lease:
         """Waits until the blocks are in the pool, and pins them. Call it inside the monitor."""
         ready = not self._demand.starving
         for block, access in accesses.items():
             segment = block.segment
             overwrites = access is Access.OVERWRITE and segment.slab is None
-            self._record(block, Need.ROOM if overwrites else Need.CONTENTS)
+            if is_in_loop:
+                self._record(block, Need.ROOM if overwrites else Need.CONTENTS)
             if segment.job:
                 reading = access is Access.READ and not block.blank
                 ready = ready and reading and segment.filled and not segment.leaving
@@ -96,17 +99,20 @@ class Lessor:
         whole = end - first == block.nbytes
         access = Access.READ if not writing else Access.OVERWRITE if whole else Access.WRITE
         segment = block.segment
+        # A checkpoint is no part of the loop. If it passed for one, what follows would be fetched.
+        is_in_loop = cache or writing
         with self._monitor:
             cache = cache and segment.size <= self._residency.pool.size // 2
             cache = cache or segment.slab is not None or not self._has_drives
             if cache and (writing or not block.blank or block.update):
                 try:
-                    return self._lease_for_copy(block, access)
+                    return self._lease_for_copy(block, access, is_in_loop)
                 except (BudgetError, DiskFullError):
                     # Streaming needs no room in the pool, but cannot write part of a slab.
                     if not self._has_drives or (writing and segment.slab is not None):
                         raise
-            self._record(block, Need.NOTHING)
+            if is_in_loop:
+                self._record(block, Need.NOTHING)
             if block.update:
                 self._demand.finish(block.update)
             if access is Access.WRITE and segment.source:
@@ -120,13 +126,13 @@ class Lessor:
             elif segment.region or (
                 writing and not self._residency.under_pressure and self._runner.promote(segment)
             ):
-                return self._lease_for_copy(block, access)
+                return self._lease_for_copy(block, access, is_in_loop)
             elif address:
                 self._stream(block, first, end, address, owner, writing)
             return None
 
-    def _lease_for_copy(self, block: Block, access: Access) -> Lease:
-        lease = self.lease({block: access})
+    def _lease_for_copy(self, block: Block, access: Access, is_in_loop: bool) -> Lease:
+        lease = self.lease({block: access}, is_in_loop=is_in_loop)
         if access is Access.OVERWRITE and self._residency.under_pressure and self._summable:
             lease.collect_sums()
         return lease

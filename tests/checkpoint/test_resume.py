@@ -9,13 +9,13 @@ import pytest
 import safetensors.torch
 import torch
 from memory import growth_mib
-from oracle import assert_same, assert_same_weights, assert_went_to_disk, loss_of, mlp
+from oracle import assert_same, assert_same_weights, assert_went_to_disk, final_stats, loss_of, mlp
 from runs import Run, assert_same_state, flattened
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import swapstore
-from swapstore.checkpoint import saving
+from swapstore.checkpoint import saving, writer
 from swapstore.paging import is_paged
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -326,3 +326,20 @@ def test_saving_and_loading_stream(tmp_path):
             swapstore.load_checkpoint(folder + "/saved", model, swapstore.AdamW(model.parameters()))
     """
     assert growth_mib(tmp_path, setup, measured) < 96  # of 336 MiB of state
+
+
+def test_saving_reads_nothing_but_what_it_saves(open_store, path, monkeypatch):
+    """Its order is not the loop's, so the loop's forecast must not follow it."""
+    monkeypatch.setattr(writer, "CHUNK_BYTES", 4 << 20)  # small ones would each round up to pages
+    store = open_store("4MiB")
+    model = swapstore.offload(mlp(256, depth=48), store)
+    optimizer = swapstore.AdamW(model.parameters())
+    for _ in range(3):
+        model(torch.ones(256)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    store.flush()
+    before = final_stats(store)
+    swapstore.save_checkpoint(path, model, optimizer)
+    after = final_stats(store)
+    assert 0.5 < (after.read_bytes - before.read_bytes) / before.stored_bytes <= 1
