@@ -1,5 +1,6 @@
 # Each target sets up what it needs: system packages, a virtual environment and the C extensions.
 #
+#   make wheel        build a wheel that needs no compiler, into dist/
 #   make demo         fine-tune a model in a small pool; ARGS=--help lists the options
 #   make test         run the tests; ARGS goes to pytest
 #   make test-all     also run test-lowest and the costly repeats: devices, service, nodes, installs
@@ -7,7 +8,7 @@
 #   make test-gpu     check a GPU in ten minutes, installing nothing; ARGS=--help
 #   make sanitize     run the native tests under AddressSanitizer and UBSan; ARGS goes to pytest
 #   make soak         train on a faulty simulated disk for ten minutes; ARGS=--help
-#   make bench        measure beside the peers, and rewrite docs/performance.md; ARGS=--help
+#   make bench        the headline table, in 20 minutes; ARGS=--all for all of docs/performance.md
 #   make learning     compare the losses at each state_bits, and rewrite docs/learning.md
 #   make lint         check style, types, layers and the C
 #   make clean        remove what was built, but keep the virtual environment
@@ -18,6 +19,8 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
+WHEEL := $(VENV)-wheel
+DIST ?= dist
 # Many tests wait for a drive or a process, so there are more workers than cores.
 WORKERS ?= $(shell expr $$(nproc) + 2)
 IN_PARALLEL := -m pytest --numprocesses $(WORKERS) --dist worksteal
@@ -32,11 +35,15 @@ SOURCES += $(sort $(dir $(wildcard native/*/*.c)))
 EXTENSIONS := $(wildcard swapstore/aio/_native*.so swapstore/kernels/_native*.so)
 IF_UNBUILT := $(if $(word 2,$(EXTENSIONS)),,unbuilt)
 
-.PHONY: demo test test-all test-lowest test-gpu sanitize soak bench learning lint clean system unbuilt
+.PHONY: wheel demo test test-all test-lowest test-gpu sanitize soak bench learning lint clean
+.PHONY: system unbuilt
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-hf
 	@$(BIN)/python examples/finetune.py $(ARGS)
+
+wheel: $(WHEEL)/.installed
+	$(WHEEL)/bin/python scripts/wheel.py $(DIST)
 
 # The mock accelerator needs a process of its own. With ARGS, only one run is made.
 test: $(VENV)/.installed-dev
@@ -67,9 +74,7 @@ soak: $(VENV)/.installed-dev
 # DeepSpeed compiles its operators on first use, with the environment's ninja and libaio's headers.
 bench: $(VENV)/.installed-bench
 	@sh scripts/system-packages.sh $(BIN)/python bench
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest bench -o pythonpath=bench
 	$(BIN)/python bench/compare.py $(ARGS)
-	$(BIN)/python bench/frozen.py
 
 learning: $(VENV)/.installed-bench
 	$(BIN)/python bench/learning.py $(ARGS)
@@ -96,6 +101,11 @@ $(BIN)/pip: | system
 $(VENV)/.installed-%: $(SOURCES) $(IF_UNBUILT) | $(BIN)/pip
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
 	@touch $(VENV)/.installed-hf $@
+
+$(WHEEL)/.installed: | system
+	$(PYTHON) -m venv $(WHEEL)
+	$(WHEEL)/bin/python -m pip install auditwheel build patchelf 'ziglang>=0.13'
+	@touch $@
 
 $(LOWEST)/.installed: pyproject.toml scripts/lowest.py | $(VENV)/.installed-dev
 	$(BIN)/python scripts/lowest.py $(LOWEST)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from programs import run, tool
+from standin.commands import free_port
 
 ROOT = Path(__file__).parents[2]
 TRAIN = """
@@ -32,6 +33,19 @@ except swapstore.ConfigError as error:
 """
 
 
+def wheel_of(source):
+    run(tool("make"), "wheel", f"PYTHON={sys.executable}", cwd=source)
+    (wheel,) = source.glob("dist/*-cp311-abi3-manylinux_2_28_*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "swapstore/py.typed" in names and sum(".so" in name for name in names) == 2
+    return wheel
+
+
+def archive_of(source):
+    run(sys.executable, "-m", "build", "--sdist", source)
+    return next(source.glob("dist/*.tar.gz"))
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     # The wheel is built from the source archive, so its route covers most of the others.
@@ -43,11 +57,9 @@ def test_each_route_installs_and_trains(tmp_path, route):
         pytest.skip("this is not a git checkout")
     # What is committed, with nothing that a build has left in the checkout.
     run(tool("git"), "clone", "--quiet", ROOT, source := tmp_path / "source")
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
-    (wheel,), (archive,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
-    assert "-cp311-abi3-" in wheel.name
-    names = zipfile.ZipFile(wheel).namelist()
-    assert "swapstore/py.typed" in names and sum(n.endswith(".abi3.so") for n in names) == 2
+    package = {"wheel": wheel_of, "archive": archive_of, "git": "git+file://{}".format}[route](
+        source
+    )
 
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
@@ -56,11 +68,16 @@ def test_each_route_installs_and_trains(tmp_path, route):
     clean = {k: v for k, v in os.environ.items() if k not in unwanted}
     pip = [sys.executable, "-m", "pip", "--python", python]
     install = [*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt"]
-    package = {"wheel": wheel, "archive": archive, "git": f"git+file://{source}"}[route]
     run(*install, package, env=clean | {"CC": "false" if route == "wheel" else "cc"})
     assert "needs transformers" in run(python, "-c", TRAIN, cwd=tmp_path, env=clean)
     verify = [tmp_path / "env/bin/swapstore", "verify", tmp_path / "run/global_step4"]
     assert "whole" in run(*verify, env=clean)
+    (tmp_path / "train.py").write_text(
+        "import deepspeed" + TRAIN.replace("swapstore.init", "deepspeed.init")
+    )
+    launch = [verify[0], "run", "deepspeed", "--num_gpus=1", f"--master_port={free_port()}"]
+    clean["PATH"] = f"{python.parent}{os.pathsep}{clean['PATH']}"
+    assert "standing in for DeepSpeed" in run(*launch, "train.py", cwd=tmp_path, env=clean)
 
 
 def test_the_build_needs_no_headers_of_libaio_or_cuda_and_no_particular_processor():
