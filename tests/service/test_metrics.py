@@ -163,3 +163,14 @@ def test_the_deployments_use_flags_that_exist():
     unit = (DEPLOY / "swapstore.service").read_text()
     flags = re.findall(r"--[a-z-]+", " ".join([*arguments, unit.partition(" serve ")[2]]))
     assert len(flags) > 7 and [flag for flag in flags if f"{flag} " not in known] == []
+
+
+def test_the_pod_gives_training_what_it_needs_and_leaves_the_drives_owner_alone():
+    *others, job = yaml.safe_load_all((DEPLOY / "kubernetes.yml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    (train,), volumes = pod["containers"], {volume["name"]: volume for volume in pod["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in train["volumeMounts"]}
+    claims = [each["metadata"]["name"] for each in others if each["kind"].endswith("Claim")]
+    assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+    assert mounted["/checkpoints"]["persistentVolumeClaim"]["claimName"] in claims
+    assert train["resources"]["requests"]["memory"] and "fsGroup" not in pod["securityContext"]
