@@ -3,18 +3,21 @@
     make demo
     make demo ARGS="--model distilbert/distilgpt2 --text notes.txt --folder /mnt/nvme --budget 1GiB"
 
-The lines that differ from ordinary PyTorch are in `load_model` and `make_optimizer`. With --plain
-the same training runs in RAM without swapstore, and prints the same losses.
+The lines that differ from ordinary PyTorch are in `load_model`, `make_optimizer` and `take_step`.
+With --plain the same training runs in RAM without swapstore, and prints the same losses, unless the
+model has dropout: interleaved micro-batches draw other random numbers.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import os
 import re
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -29,10 +32,11 @@ from torch import Tensor
 
 import swapstore
 from swapstore.aio.files import file_system_of
+from swapstore.paging import finish_updates
 from swapstore.sizes import format_size
 
 HELD_OUT = 4  # passages that are never trained on, to measure the loss on
-MEASURE_EVERY = 10  # steps. The loss of a single step mostly shows how hard its passage is.
+MEASURE_EVERY = 5  # steps. The loss of a single step mostly shows how hard its passage is.
 MAX_GRAD_NORM = 1.0
 STATE_BYTES = 16  # per parameter: its weight, its gradient and Adam's two moments, in fp32
 
@@ -60,26 +64,49 @@ def make_optimizer(args: argparse.Namespace, model: Any) -> torch.optim.Optimize
     return swapstore.AdamW(model.parameters(), lr=args.lr, max_grad_norm=MAX_GRAD_NORM)
 
 
-def train(args: argparse.Namespace, model: Any, passages: Tensor, held_out: Tensor) -> list[float]:
-    optimizer = make_optimizer(args, model)
-    losses = []
+def take_step(args: argparse.Namespace, model: Any, optimizer: Any, batches: list[Tensor]) -> float:
+    def micro_step(tokens: Tensor) -> Tensor:
+        loss = model(tokens, labels=tokens, use_cache=False).loss / len(batches)
+        loss.backward()
+        return loss.detach()
+
+    if args.plain:
+        losses = [micro_step(tokens) for tokens in batches]
+        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+    else:  # they take turns in each layer, so its weights are fetched once for all of them
+        losses = swapstore.interleave(model, micro_step, batches)
+    optimizer.step()
+    optimizer.zero_grad()
+    return float(sum(losses))
+
+
+def train(
+    args: argparse.Namespace, model: Any, passages: Tensor, held_out: Tensor, store: Any
+) -> dict[str, Any]:
+    """Returns the losses, and the sums over the steps of `counters`."""
+    optimizer, losses, spent = make_optimizer(args, model), [], Counter()
+    batches = itertools.cycle(passages.split(1))
     steps = range(args.steps)
     for step in track(steps, "Training", console=console, disable=not console.is_terminal):
-        start = time.perf_counter()
-        model.train()
-        tokens = passages[step % len(passages)][None]
-        loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        if args.plain:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        seconds = time.perf_counter() - start
+        start = counters(store)
+        micro_batches = list(itertools.islice(batches, args.accumulate))
+        losses.append(take_step(args, model.train(), optimizer, micro_batches))
+        seconds = time.perf_counter() - start["seconds"]
         console.print(f"step {step + 1:3}/{args.steps}   loss {losses[-1]:.4f}   {seconds:.1f} s")
-        if (step + 1) % MEASURE_EVERY == 0 and step + 1 < args.steps:
+        is_last = step + 1 == args.steps
+        is_measured = (step + 1) % MEASURE_EVERY == 0 and not is_last
+        if is_last or is_measured:  # or the update, which is put off, would not be counted
+            finish_updates(model.parameters())
+        spent += counters(store) - start
+        if is_measured:
             console.print(f"held-out loss {mean_loss(model, held_out):.4f}", style="bold")
-    return losses
+    return {"losses": losses} | {name: spent[name] for name in counters(store)}
+
+
+def counters(store: swapstore.Store | None) -> Counter:
+    names = ["read_bytes", "written_bytes", "stall_seconds", "disk_busy_seconds"] * bool(store)
+    stats = store and store.stats()
+    return Counter({name: getattr(stats, name) for name in names}, seconds=time.perf_counter())
 
 
 @torch.no_grad()
@@ -124,30 +151,35 @@ def run(args: argparse.Namespace, store: swapstore.Store | None) -> dict[str, An
     held_out, training = passages[:HELD_OUT], passages[HELD_OUT:]
 
     before = evaluate("Before", args, model, tokenizer, held_out)
-    losses = train(args, model, training, held_out)
+    report = train(args, model, training, held_out, store)
     after = evaluate("After", args, model, tokenizer, held_out)
 
     state, peak = STATE_BYTES * model.num_parameters(), peak_rss()
     console.print(f"Held-out loss    {before:.4f} -> {after:.4f}")
     console.print(f"Training state   {format_size(state)} (weights, gradients, Adam's moments)")
-    console.print(f"Peak RSS         {format_size(peak)}, with Python, torch and activations")
-    report = {"losses": losses, "held_out": [before, after], "state": state, "peak_rss": peak}
-    return report | (report_disk(store) if store else {})
+    closing = f"{format_size(peak)} of RAM at the peak, with Python, torch and activations"
+    if store:
+        closing += describe_swapping(store, report, args.steps * model.num_parameters())
+    console.print(f"\n{closing}.", style="bold")
+    return report | {"held_out": [before, after], "state": state, "peak_rss": peak}
 
 
-def report_disk(store: swapstore.Store) -> dict[str, int]:
-    stats = store.stats()
-    read, written = stats.read_bytes, stats.written_bytes
-    console.print(f"Pool             {format_size(stats.host_memory)}")
+def describe_swapping(store: swapstore.Store, spent: dict[str, Any], updates: int) -> str:
+    """Prints its totals, and returns the rest of the closing line."""
+    read, written = spent["read_bytes"], spent["written_bytes"]
+    console.print(f"Pool             {format_size(store.stats().host_memory)}")
     if read + written:
-        speed = (read + written) / stats.disk_busy_seconds
+        speed = (read + written) / spent["disk_busy_seconds"]
         console.print(
             f"Disk             {format_size(read)} read, {format_size(written)} written, "
             f"{format_size(speed)}/s while busy"
         )
     else:
         console.print("Disk             not needed: everything fits in the pool")
-    return {"read_bytes": read, "written_bytes": written}
+    return (
+        f"; {(read + written) / updates:.1f} disk bytes per parameter and step; "
+        f"stalled {spent['stall_seconds'] / spent['seconds']:.0%} of the time"
+    )
 
 
 def peak_rss() -> int:
@@ -252,8 +284,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--text", type=Path, help="a UTF-8 file to train on (default: Python's own help topics)")
     add("--folder", help="where to swap, best on NVMe (default: here, unless that is in RAM)")
     add("--budget", default="512MiB", help="the size of the RAM pool (default: %(default)s)")
-    add("--steps", type=int, default=30, help="training steps (default: %(default)s)")
-    add("--tokens", type=int, default=128, help="tokens in each step (default: %(default)s)")
+    add("--steps", type=int, default=15, help="training steps (default: %(default)s)")
+    add("--accumulate", type=int, default=4, help="micro-batches in each (default: %(default)s)")
+    add("--tokens", type=int, default=64, help="tokens in each of those (default: %(default)s)")
     add("--lr", type=float, default=1e-4, help="the learning rate (default: %(default)s)")
     add("--prompt", default='The "with" statement', help="what the samples start with")
     add("--sample-tokens", type=int, default=32, help="their length (default: %(default)s)")
@@ -261,7 +294,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--plain", action="store_true", help="train in RAM with plain PyTorch, for comparison")
     add("--json", type=argparse.FileType("w"), help="a file to write the losses and figures to")
     args = parser.parse_args()
-    for name, floor in {"steps": 0, "tokens": 1, "lr": 0, "sample_tokens": 0}.items():
+    floors = {"steps": 0, "accumulate": 0, "tokens": 1, "lr": 0, "sample_tokens": 0}
+    for name, floor in floors.items():
         if not floor < getattr(args, name) < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be a number above {floor}")
     return args

@@ -30,9 +30,8 @@ class _Attribute:
         self._name, self._read, self._of_all = name, read, of_all
 
     def __get__(self, tensor: Tensor | None, owner: type) -> Any:
-        if isinstance(tensor, nn.Parameter) and (
-            self._of_all or is_sharded(tensor) or is_paged(tensor)
-        ):
+        is_ours = isinstance(tensor, nn.Parameter) and (is_sharded(tensor) or is_paged(tensor))
+        if tensor is not None and (is_ours or self._of_all):
             return self._read(tensor)
         raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
 
@@ -49,7 +48,8 @@ def add_attributes() -> None:
         "ds_numel": Tensor.numel,
         "ds_tensor": lambda parameter: local_of(parameter).detach().reshape(-1),
         "ds_active_sub_modules": lambda parameter: set(),
-        "ds_status": _status_of,  # TRL asks any parameter for it, as one that FSDP has gathered
+        # TRL asks any weight for it: one that FSDP has gathered, or one that autograd saved.
+        "ds_status": _status_of,
     }
     for name, read in readers.items():
         setattr(Tensor, name, _Attribute(name, read, of_all=name == "ds_status"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -13,7 +14,7 @@ import torch
 import transformers
 
 DEMO = Path(__file__).parents[1] / "examples/finetune.py"
-SHORT = ["--tokens", "32", "--sample-tokens", "1"]
+SHORT = ["--tokens", "32", "--accumulate", "2", "--sample-tokens", "1"]
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +62,11 @@ def test_demo_matches_plain_pytorch(demo, model, tmp_path):
     assert paged["held_out"][1] < paged["held_out"][0] - 0.5
     assert min(paged["read_bytes"], paged["written_bytes"]) > 3 * paged["state"]
     assert output.count(prompt) == 2
-    for expected in ("step   6/6", "Peak RSS", "Training state", "/s while busy"):
+    for expected in ("step   6/6", "Training state", "/s while busy"):
         assert expected in output
+    closing = r"of RAM at the peak.*; (\S+) disk bytes per parameter and step; stalled (\d+)% "
+    moved, stalled = map(float, re.search(closing, output.splitlines()[-1]).groups())
+    assert 24 < moved < 36 + 16 and stalled <= 100  # a plain loop's second micro-batch adds 16
     assert sorted(os.listdir(tmp_path)) == ["paged.json", "plain.json"]
 
 
@@ -89,6 +93,7 @@ def test_demo_takes_a_text_and_a_folder(demo, model, tmp_path):
         (["--tokens", 300], "takes 256 tokens"),
         (["--prompt", ""], "--prompt needs"),
         (["--steps", 0], "--steps must be"),
+        (["--accumulate", 0], "--accumulate must be"),
         (["--lr", "nan"], "--lr must be"),
     ],
 )
