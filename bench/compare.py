@@ -6,23 +6,34 @@ because a machine's speed drifts. DeepSpeed first runs at two sub-group sizes, a
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
+import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import report
 
+HERE = Path(__file__).parent
+# DeepSpeed compiles its operators on first use, and looks for ninja on the path.
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 LOSS_TOLERANCE = 1e-4
 LOOSE_TOLERANCE = 5e-2  # the peers round bf16 masters differently, and compact state approximates
 SUB_GROUPS = ("3e6", "1e7")
-_LORA = "--accumulate 8 --checkpointing --lora"
+_EIGHT = "--accumulate 8 --steps 4"
+_LORA = f"{_EIGHT} --checkpointing --lora"
 _BF16 = "--dtype bf16 --tokens 8"
 _BF16_PEERS = "deepspeed --reflow|deepspeed --state-bits 16"
 _COMPACT = "--state-bits 8"
 _EARLY = "--state-bits 8 --update-in-backward"
+
+
+def _command(*parts: str) -> str:
+    return " ".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
@@ -37,13 +48,13 @@ class Case:
 
     @property
     def ours(self) -> str:
-        return f"{self.system} {self.options} {self.own_options} --host-memory {self.budget}"
+        return _command(self.system, self.options, self.own_options, "--host-memory", self.budget)
 
     @property
     def theirs(self) -> dict[str, str]:
-        budget = f" --host-memory {self.budget}" if self.peer == "swapstore" else ""
+        budget = f"--host-memory {self.budget}" * (self.peer == "swapstore")
         peers = self.peer.split("|") if self.peer else []
-        return {peer: f"{peer} {self.options}{budget}" for peer in peers}
+        return {peer: _command(peer, self.options, budget) for peer in peers}
 
     @property
     def commands(self) -> list[str]:
@@ -55,51 +66,48 @@ class Case:
 
 
 SUITES = {
-    "speed": [
+    "headline": [
         Case("fp32, 32 tokens", "512MiB", "deepspeed", 2.0),
-        Case("fp32, 32 tokens", "2GiB", "deepspeed", 2.5),
-        Case("fp32, 32 tokens, 4 micro-batches", "512MiB", "deepspeed", 1.5, "--accumulate 4"),
+        Case("bf16, 8 tokens", "512MiB", "deepspeed --reflow", 1.8, _BF16),
+        Case("bf16, 8 tokens, 8-bit state", "512MiB", _BF16_PEERS, 2.0, _BF16, _COMPACT),
         Case("fp32, 512 tokens", "512MiB", "torch", 0.8, "--tokens 512"),
-        Case("fp32, 1024 tokens", "512MiB", "torch", 0.9, "--tokens 1024"),
+        Case(
+            "fp32, 8 x 32 tokens, interleaved", "512MiB", "deepspeed", 2.0, _EIGHT, "--interleave"
+        ),
+    ],
+    "speed": [
+        Case("fp32, 32 tokens", "2GiB", "deepspeed", 2.5),
         Case("fp32, 32 tokens", "6GiB", "torch", 0.9),
+        Case("fp32, 1024 tokens", "512MiB", "torch", 0.9, "--tokens 1024"),
     ],
     "compact": [
-        Case("fp32", "512MiB", "deepspeed", 2.0),
         Case("fp32, 8-bit state", "512MiB", "deepspeed", 3.0, "", _COMPACT),
-        Case("fp32, 8-bit state", "512MiB", "torch", None, "", _COMPACT),
         Case("fp32, early", "512MiB", "deepspeed", 3.5, "--no-clip", _EARLY),
-        Case("fp32, early", "512MiB", "torch", None, "--no-clip", _EARLY),
-    ],
-    "bf16": [
-        Case("bf16", "512MiB", "deepspeed --reflow", 1.8, _BF16),
-        Case("bf16, 8-bit state", "512MiB", _BF16_PEERS, 2.0, _BF16, _COMPACT),
-        Case("bf16, 8-bit state", "512MiB", "torch", None, _BF16, _COMPACT),
         Case("bf16, early", "512MiB", options=f"{_BF16} --no-clip", own_options=_EARLY),
         Case(
             "bf16, early, 8 interleaved micro-batches",
             "512MiB",
-            options=f"{_BF16} --no-clip --accumulate 8",
+            options=f"{_BF16} --no-clip {_EIGHT}",
             own_options=f"{_EARLY} --interleave",
         ),
     ],
     "accumulation": [
         Case(name, "512MiB", peer, target, options, "" if "plain loop" in name else "--interleave")
         for name, peer, target, options in [
-            ("8 micro-batches", "torch", 0.7, "--accumulate 8"),
-            ("8 micro-batches", "deepspeed", 2.0, "--accumulate 8"),
+            ("4 micro-batches in a plain loop", "deepspeed", 1.5, "--accumulate 4 --steps 4"),
+            ("8 micro-batches", "torch", 0.7, _EIGHT),
             ("2, with checkpointing", None, None, "--accumulate 2 --checkpointing"),
-            ("16, with checkpointing", None, None, "--accumulate 16 --checkpointing"),
+            ("16, with checkpointing", None, None, "--accumulate 16 --steps 4 --checkpointing"),
             ("LoRA, 8, with checkpointing", None, None, _LORA),
             ("The same in a plain loop", None, None, _LORA),
         ]
     ],
     "service": [Case("fp32, 32 tokens", "512MiB", "swapstore", 0.85, system="service")],
-    "budget": [Case("fp32, 32 tokens", f"{mib}MiB") for mib in (128, 512, 1024, 2048, 4096)],
-    # The budget grows with the model, so that the same share of it is on disk.
+    "budget": [Case("fp32, 32 tokens", f"{mib}MiB") for mib in (128, 1024, 4096)],
     "size": [
         Case("7 layers", "168MiB", options="--layers 7"),
-        Case("24 layers", "512MiB"),
         Case("19 wide layers", "1600MiB", options="--layers 19 --hidden 2048"),
+        Case("39 wide layers", "1GiB", options="--layers 39 --hidden 2048 --steps 4"),
         Case("1,111 narrow layers", "352MiB", "torch", 0.6, "--layers 1111 --hidden 128"),
     ],
 }
@@ -111,14 +119,13 @@ def run(command: str, options: argparse.Namespace) -> dict:
         results = {size: run(f"{command} --sub-group {size}", options) for size in sizes}
         options.sub_group = min(results, key=lambda size: results[size]["step_s"])
         return results[options.sub_group]
-    arguments = [*command.split(), "--steps", str(options.steps), "--dir", options.dir]
+    started = time.monotonic()
+    arguments = ["--steps", str(options.steps), "--dir", options.dir, *command.split()]
     arguments += ["--device", options.device]
     arguments += ["--device-memory", options.device_memory] if options.device_memory else []
-    # DeepSpeed compiles its operators on first use, and looks for ninja on the path.
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("workload.py"), *arguments],
-        env=os.environ | {"PATH": path},
+        [sys.executable, HERE / "workload.py", *arguments],
+        env=os.environ | {"PATH": PATH},
         capture_output=True,
         text=True,
     )
@@ -126,7 +133,7 @@ def run(command: str, options: argparse.Namespace) -> dict:
         sys.exit(f"{done.stderr[-3000:]}\n`{command}` failed.")
     result = json.loads(next(line for line in done.stdout.splitlines()[::-1] if line[:1] == "{"))
     print(f"{result['step_s']:6.2f} s a step, {result['peak_mib']:5} MiB: {command}", flush=True)
-    return result
+    return result | {"took_s": time.monotonic() - started}
 
 
 def summarize(runs: list[dict]) -> dict:
@@ -151,32 +158,52 @@ def compare(case: Case, runs: dict[str, list[dict]]) -> report.Row:
     return report.Row(label, case.budget, ours, fastest, peers.get(fastest), case.target)
 
 
+def measure(
+    suite: str, runs: dict[str, list[dict]], rounds: int, end: float, options: argparse.Namespace
+) -> None:
+    """Runs each command once, if no earlier suite has, and again only if that is over by `end`."""
+    cases = SUITES[suite]
+    for number in range(1, rounds + 1):
+        for case in cases:
+            due = [command for command in case.commands if len(runs[command]) < number]
+            seconds = sum(runs[command][-1]["took_s"] for command in due if runs[command])
+            if number == 1 or time.monotonic() + 1.25 * seconds < end:
+                for command in due:
+                    runs[command].append(run(command, options))
+        # After every round, so that stopping a long run early still leaves its results.
+        table = report.publish(suite, [compare(case, runs) for case in cases], options)
+    print(table)
+
+
+def measure_the_rest(folder: str) -> None:
+    environment = os.environ | {"PATH": PATH, "BENCH_DIR": folder}
+    parts = "-m", "pytest", HERE, "-o", f"pythonpath={HERE}"
+    for arguments in (parts, (HERE / "frozen.py", "--rounds", "1")):
+        subprocess.run([sys.executable, *arguments], env=environment, check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", choices=list(SUITES), action="append", help="default: all")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--long-rounds", type=int, help="fewer, for all but fp32 at 32 tokens")
-    parser.add_argument("--steps", type=int, default=7, help="of which the first two are untimed")
-    parser.add_argument("--dir", default="/var/tmp", help="a folder on the drive to measure")
-    parser.add_argument("--sub-group", help="DeepSpeed's sub_group_size; default: the faster one")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda only prints")
-    parser.add_argument("--device-memory", help="swapstore's budget on the GPU")
+    add = parser.add_argument
+    add("--all", action="store_true", help="every table, and not only the headline one")
+    add("--suite", choices=list(SUITES), action="append", help="just these tables")
+    add("--rounds", type=int, help="default: 1, and for the headline up to 3 as time allows")
+    add("--minutes", type=float, default=19, help="that time (default: %(default)s)")
+    add("--steps", type=int, default=5, help="of which the first two are untimed")
+    add("--dir", default="/var/tmp", help="a folder on the drive to measure")
+    add("--sub-group", help="DeepSpeed's sub_group_size; default: the faster one")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda only prints")
+    add("--device-memory", help="swapstore's budget on the GPU")
     options = parser.parse_args()
-    if min(options.rounds, options.long_rounds or 1) < 1 or options.steps < 3:
+    if (options.rounds is not None and options.rounds < 1) or options.steps < 3:
         parser.error("at least 1 round and 3 steps are needed")
 
-    for suite in options.suite or SUITES:
-        cases = SUITES[suite]
-        runs = {command: [] for case in cases for command in case.commands}
-        long = {command for case in cases if case.options for command in case.commands}
-        for round_number in range(1, options.rounds + 1):
-            for command, results in runs.items():
-                if command not in long or round_number <= (options.long_rounds or options.rounds):
-                    results.append(run(command, options))
-            # After every round, so that stopping a long run early still leaves its results.
-            rows = [compare(case, runs) for case in cases]
-            table = report.publish(suite, rows, options.steps, options.device)
-        print(table)
+    runs: dict[str, list[dict]] = defaultdict(list)
+    end = math.inf if options.rounds else time.monotonic() + 60 * options.minutes
+    for suite in options.suite or (SUITES if options.all else ["headline"]):
+        measure(suite, runs, options.rounds or (3 if suite == "headline" else 1), end, options)
+    if options.all:
+        measure_the_rest(options.dir)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Writes measured tables, and the chart, into their marked places in docs/performance.md."""
 
+import argparse
 import os
 import re
 from importlib.metadata import version
@@ -25,14 +26,16 @@ class Row(NamedTuple):
     target: float | None
 
 
-def publish(suite: str, rows: list[Row], steps: int, device: str) -> str:
+def publish(suite: str, rows: list[Row], options: argparse.Namespace) -> str:
     packages = ["torch", *{"deepspeed"} & {str(row.peer_name).split()[0] for row in rows}]
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    method = f"Medians over the runs, of {steps - 2} timed steps each; {machine()}; {versions}."
+    method = f"Medians over the runs; {machine()}; {versions}."
+    if "deepspeed" in packages:
+        method += f" DeepSpeed's `sub_group_size` is {options.sub_group}."
     cells = [_cells(suite, row) for row in rows]
-    if device != "cpu":  # the page's tables and targets are the CPU's
+    if options.device != "cpu":  # the page's tables and targets are the CPU's
         return _table(cells, f"On {rows[0].ours['device']}. {method}")
-    if suite == "speed":
+    if suite == "headline":
         _draw_chart(rows)
     return write_section(suite, cells, method)
 
@@ -76,7 +79,7 @@ def _cells(suite: str, row: Row) -> dict[str, str]:
     }
     if suite == "accumulation":
         cells["Of those, read"] = f"{ours['read_per_parameter']:.1f}"
-    if suite in ("compact", "bf16"):
+    if suite == "compact":
         cells["Swap space per parameter"] = f"{ours['swap_per_parameter']:.1f}"
     if suite == "size":
         cells["Time per parameter"] = f"{1e9 * ours['step_s'] / ours['parameters']:.1f} ns"
@@ -98,7 +101,8 @@ def _draw_chart(rows: list[Row]) -> None:
     legend = {}
     for panel, (key, unit, title) in zip(panels, measures, strict=True):
         for position, row in enumerate(rows):
-            pair = (-0.2, "swapstore", row.ours), (0.2, PEER_NAMES[row.peer_name], row.peer)
+            peer = PEER_NAMES[row.peer_name.split()[0]]
+            pair = (-0.2, "swapstore", row.ours), (0.2, peer, row.peer)
             for shift, system, result in pair:
                 bar = panel.barh(position + shift, result[key] / unit, 0.38, color=colours[system])
                 panel.bar_label(bar, fmt="%.1f", padding=2, fontsize=8)
@@ -106,7 +110,7 @@ def _draw_chart(rows: list[Row]) -> None:
         panel.set_title(title, fontsize=10)
         panel.margins(x=0.08)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(rows)), [f"{row.name} ({row.budget})" for row in rows])
+    panels[0].set_yticks(range(len(rows)), [row.name for row in rows])
     panels[0].invert_yaxis()
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(DOCS / "performance.png", dpi=110)
