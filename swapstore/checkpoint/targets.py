@@ -20,6 +20,8 @@ from swapstore.paging.shards import is_sharded, local_of
 from swapstore.sizes import format_size
 from swapstore.store.machine import available_memory
 
+PARTLY_LOADED = "The model is partly loaded. Load a checkpoint again before you use it."
+
 
 class Mismatch(Exception):
     """The checkpoint is sound, but belongs to another model or optimizer."""
@@ -90,8 +92,7 @@ class Targets:
         return (self.fresh.get(key) or self.live[key])[0]
 
     def overwriting(self) -> contextlib.AbstractContextManager[None]:
-        advice = "The model is partly loaded. Load a checkpoint again before you use it."
-        return overwriting((t for tensors in self.live.values() for t in tensors), advice)
+        return overwriting((t for tensors in self.live.values() for t in tensors), PARTLY_LOADED)
 
     def _fits(self, key: str, tensor: Tensor) -> bool:
         stored = self._stored[key]

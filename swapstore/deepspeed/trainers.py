@@ -9,8 +9,8 @@ from typing import Any
 from swapstore.errors import ConfigError
 from swapstore.log import warn_once
 from swapstore.patching import Function, Patch
+from swapstore.running import USE_DEEPSPEED, accelerate_wants_deepspeed
 
-_USE_DEEPSPEED = "ACCELERATE_USE_DEEPSPEED"
 _IF_AVAILABLE = (
     *("DeepSpeedEngineWrapper", "DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper"),
     *("DummyOptim", "DummyScheduler", "HfDeepSpeedConfig"),
@@ -31,17 +31,13 @@ def forget_that_it_was_missing() -> None:
         vars(sys.modules["transformers.integrations"]).pop("HfDeepSpeedConfig", None)
 
 
-def _is_asked_for() -> bool:
-    return os.environ.get(_USE_DEEPSPEED, "").lower() == "true"
-
-
 def _has_gpu() -> bool:
     return bool(sys.modules["torch"].accelerator.is_available())
 
 
 def _on_cpus_too(their_init: Function) -> Function:
     def init(state: Any, cpu: bool = False, **options: Any) -> None:
-        if _is_asked_for() and not state._shared_state:
+        if accelerate_wants_deepspeed() and not state._shared_state:
             from swapstore.distributed import launching
 
             if cpu and _has_gpu():
@@ -60,10 +56,10 @@ def _on_cpus_too(their_init: Function) -> Function:
 def _with_a_group(their_init: Function) -> Function:
     def init(state: Any, mixed_precision: Any = None, cpu: bool = False, **options: Any) -> None:
         partial = sys.modules["accelerate.state"].PartialState
-        if _is_asked_for() and not state._shared_state and not _has_gpu():
+        if accelerate_wants_deepspeed() and not state._shared_state and not _has_gpu():
             os.environ.pop("ACCELERATE_USE_CPU", None)
             cpu = False
-        if _is_asked_for() and partial._shared_state.get("backend", "") is None:
+        if accelerate_wants_deepspeed() and partial._shared_state.get("backend", "") is None:
             partial._reset_state()  # it was made before the plugin, and saw no other rank
         their_init(state, mixed_precision, cpu, **options)
 
@@ -94,11 +90,11 @@ def _at_any_stage(their_get: Function) -> Function:
 def _keeping_deepspeed(their_post_init: Function) -> Function:
     def post_init(args: Any) -> None:
         with contextlib.ExitStack() as stack:
-            if (args.deepspeed or _is_asked_for()) and not _has_gpu():
+            if (args.deepspeed or accelerate_wants_deepspeed()) and not _has_gpu():
                 args.use_cpu = True  # or else bf16 is refused
-            if args.deepspeed and args.use_cpu and _USE_DEEPSPEED not in os.environ:
-                os.environ[_USE_DEEPSPEED] = "true"
-                stack.callback(os.environ.pop, _USE_DEEPSPEED, None)
+            if args.deepspeed and args.use_cpu and USE_DEEPSPEED not in os.environ:
+                os.environ[USE_DEEPSPEED] = "true"
+                stack.callback(os.environ.pop, USE_DEEPSPEED, None)
             their_post_init(args)
 
     return post_init

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from swapstore.distributed.launching import global_rank
 from swapstore.distributed.units import LEAF
+from swapstore.engine.schedules import CURVES
 from swapstore.engine.weights import copies_of
 from swapstore.errors import ConfigError
 from swapstore.log import announce
@@ -19,7 +20,7 @@ from swapstore.sizes import KIB, format_size
 # Not our own logger: transformers sets this one's level to its own.
 logger = logging.getLogger("DeepSpeed")
 
-VALID_LR_SCHEDULES = ["LRRangeTest", "OneCycle", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]
+VALID_LR_SCHEDULES = list(CURVES)
 
 
 def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:

@@ -6,13 +6,12 @@ from torch import nn
 
 from swapstore.engine.config import Source
 from swapstore.engine.config.reading import read_config
+from swapstore.engine.config.sections import precision_named
 from swapstore.engine.engine import Engine
 from swapstore.engine.startup import initialize
 from swapstore.errors import ConfigError
 from swapstore.log import announce
 
-_SECTIONS = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfloat16": "bf16"}
-_FP32 = ("fp32", "float32", "float")
 _REFUSED = ("checkpoint", "quant", "moe", "ep_size")
 _PASSED_ON = ("swapstore", "aio", "zero_optimization", "fp16", "bf16")
 
@@ -34,10 +33,10 @@ def init_inference(model: nn.Module, config: Source | None = None, **options: An
     settings = {key: given.pop(key) for key in _PASSED_ON if key in given}
     if "zero" in given:
         settings["zero_optimization"] = given.pop("zero")
-    dtype = str(given.pop("dtype", "fp32")).removeprefix("torch.").lower()
-    if dtype in _SECTIONS:
-        settings[_SECTIONS[dtype]] = {"enabled": True}
-    elif dtype not in _FP32:
+    dtype = precision_named(given.pop("dtype", "fp32"))
+    if dtype in ("fp16", "bf16"):
+        settings[dtype] = {"enabled": True}
+    elif dtype != "fp32":
         raise ConfigError(f"init_inference's dtype is fp32, fp16 or bf16, not {dtype}.")
     if given:
         announce(f"swapstore: init_inference does not need {', '.join(given)}")

@@ -178,7 +178,7 @@ class Schedule:
         return [self._curve.at(iteration, i, lr) for i, lr in enumerate(self._initial_lrs)]
 
 
-_CURVES: dict[str, type[_Curve]] = {
+CURVES: dict[str, type[_Curve]] = {
     curve.__name__: curve
     for curve in (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)
 }
@@ -195,7 +195,7 @@ _AUTO = {"warmup_max_lr": None, "total_num_steps": math.inf}
 
 
 def proper_name(given: object) -> str:
-    return find_name(given, [*_CURVES, *_TORCH])
+    return find_name(given, [*CURVES, *_TORCH])
 
 
 def check(name: str, params: Mapping[str, Any], auto: Collection[str]) -> None:
@@ -246,10 +246,10 @@ def _needs_argument(step: Any) -> bool:
 
 
 def _curve(name: str, params: Mapping[str, Any], auto: Collection[str]) -> _Curve:
-    fields = _CURVES[name].model_fields
+    fields = CURVES[name].model_fields
     given = {key: _AUTO[key] for key in _AUTO if key in auto and key in fields} | dict(params)
     check_names(given, {k: f.is_required() for k, f in fields.items()}, "scheduler.params", name)
-    return validate(_CURVES[name], given, "scheduler.params")
+    return validate(CURVES[name], given, "scheduler.params")
 
 
 def _of(values: float | list[float], group: int) -> float:

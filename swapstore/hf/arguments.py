@@ -15,10 +15,10 @@ from swapstore.distributed import launching
 from swapstore.engine.config import Config, fill, load_config
 from swapstore.engine.stores import store_for
 from swapstore.errors import ConfigError
+from swapstore.running import USE_DEEPSPEED, accelerate_wants_deepspeed
 from swapstore.store import Store
 from swapstore.store.launchers import local_ranks
 
-_USE_DEEPSPEED = "ACCELERATE_USE_DEEPSPEED"
 CLAIMED = "_has_swapstore_trainer"
 _LOADED = "_swapstore_config"  # kept, so that what it has to report is logged once
 
@@ -123,7 +123,7 @@ def filled_from(args: Any, config: Config, total_steps: int | None = None) -> Co
 
 def _from_accelerate(args: Any) -> dict[str, Any] | None:
     """The config that `accelerate launch` describes in the environment, if its yaml has one."""
-    if os.environ.get(_USE_DEEPSPEED, "").lower() != "true":
+    if not accelerate_wants_deepspeed():
         return None
     from accelerate import DeepSpeedPlugin
 
@@ -136,12 +136,12 @@ def _from_accelerate(args: Any) -> dict[str, Any] | None:
 @contextlib.contextmanager
 def without_plugin() -> Iterator[None]:
     """Hides the variable by which accelerate and transformers would start DeepSpeed itself."""
-    value = os.environ.pop(_USE_DEEPSPEED, None)
+    value = os.environ.pop(USE_DEEPSPEED, None)
     try:
         yield
     finally:
         if value is not None:
-            os.environ[_USE_DEEPSPEED] = value
+            os.environ[USE_DEEPSPEED] = value
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ def bits_for(parameter: Tensor, wanted: int) -> int:
     return 8 if in_one_rank and local_of(parameter).is_contiguous() else 16
 
 
-def master_in(state: Mapping[str, Any], dtype: str) -> Array | None:
+def master_array_in(state: Mapping[str, Any], dtype: str) -> Array | None:
     """A master that another optimizer has cast is no longer one."""
     for array in (MASTERS[dtype], SHORT_REMAINDER) if dtype in MASTERS else ():
         value = state.get(array.name)
@@ -59,7 +59,7 @@ def master_in(state: Mapping[str, Any], dtype: str) -> Array | None:
 def master_of(weight: Tensor, state: Mapping[str, Any], tile: Tile) -> Tensor:
     """A tile of the weight, as exactly as it is known. This follows `native/kernels/tiles.h`."""
     halves = weight[tile]
-    if not (array := master_in(state, dtype_name(weight))):
+    if not (array := master_array_in(state, dtype_name(weight))):
         return halves
     rest, values = local_of(state[array.name])[tile], halves.float()
     if weight.dtype == torch.bfloat16:
@@ -74,7 +74,7 @@ def master_of(weight: Tensor, state: Mapping[str, Any], tile: Tile) -> Tensor:
 def converted_master(parameter: Tensor, state: State, array: Array) -> Tensor:
     """The state's master as `array`. Zeros say "as the weight"."""
     result, weight = new_array(parameter, array), local_of(parameter)
-    for tile in tiles_of(weight, 4) if master_in(state, dtype_name(weight)) else ():
+    for tile in tiles_of(weight, 4) if master_array_in(state, dtype_name(weight)) else ():
         rest, values = master_of(weight, state, tile), weight[tile].float()
         if weight.dtype == torch.bfloat16:
             rest = rest.view(torch.int32) - values.view(torch.int32)

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from swapstore.kernels.arrays import MOMENTS, Array
-from swapstore.optim.compact import check_codes, coded_moments, converted_master, master_in, recode
+from swapstore.optim.compact import (
+    check_codes,
+    coded_moments,
+    converted_master,
+    master_array_in,
+    recode,
+)
 from swapstore.optim.state import (
     FINGERPRINT,
     FULL_MASTER,
@@ -60,7 +66,7 @@ def arrays_in(parameter: Tensor, state: Mapping[str, Any], wanted: Sequence[Arra
             arrays = {name: array for name, array in arrays.items() if array not in moment.coded}
             is_narrow = getattr(state[moment.name], "dtype", None) == torch.bfloat16
             arrays[moment.name] = moment.plain("bfloat16" if is_narrow else "float32")
-    master = master_in(state, dtype_name(parameter))
+    master = master_array_in(state, dtype_name(parameter))
     return [*arrays.values(), master] if master else [*arrays.values()]
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from swapstore.checkpoint import names, optimizers
 from swapstore.checkpoint.loading import Missing, refusing
 from swapstore.checkpoint.optimizer_checks import STATE_NAMES
-from swapstore.checkpoint.targets import Mismatch
+from swapstore.checkpoint.targets import PARTLY_LOADED, Mismatch
 from swapstore.checkpoint.zero.layout import Trained, ZeroCheckpoint
 from swapstore.distributed.ranks import Ranks
 from swapstore.errors import first_few
@@ -29,7 +29,6 @@ from swapstore.paging.shards import is_sharded, local_of, rows_of
 from swapstore.store import signals
 
 _SETTINGS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "momentum")
-_PARTLY = "The model is partly loaded. Load a checkpoint again before you use it."
 
 
 @signals.postponing
@@ -55,7 +54,7 @@ def load_zero(
         drop_steps(model.parameters())
         if optimizer is not None:
             _start_afresh(optimizer, [saved.groups[group] for group in groups])
-        with overwriting(weights, _PARTLY):
+        with overwriting(weights, PARTLY_LOADED):
             for tensor, values in weights.items():
                 if optimizer is not None and tensor in trained:
                     optimizer.state[tensor] = _state_for(tensor, trained[tensor], optimizer)

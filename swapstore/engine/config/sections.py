@@ -27,7 +27,7 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _as_dtype(value: object) -> object:
+def precision_named(value: object) -> str:
     name = str(_lowered(value)).removeprefix("torch.")
     return (_DTYPE_NAMES | {"bfloat16": "bf16"}).get(name, name)
 
@@ -47,7 +47,7 @@ def _as_interval(value: object) -> object:
 
 
 Size = Annotated[int, BeforeValidator(lambda value, info: parse_size(value, info.field_name))]
-Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_as_dtype)]
+Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(precision_named)]
 
 
 class Section(BaseModel):

@@ -40,7 +40,7 @@ def _skipping_paged(flatten: Function) -> Function:
 
 
 def _in_layers_if_large(forward: Function) -> Function:
-    """cuDNN takes all of a module's weights at once, and a packed copy. torch's own cells do not."""
+    """cuDNN takes a module's weights all at once, and a packed copy. torch's cells do not."""
 
     def run(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         weights, cudnn = list(module.parameters()), torch.backends.cudnn
