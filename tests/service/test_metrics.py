@@ -1,8 +1,10 @@
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
+import tomllib
 import urllib.parse
 import urllib.request
 from collections import defaultdict
@@ -174,3 +176,21 @@ def test_the_pod_gives_training_what_it_needs_and_leaves_the_drives_owner_alone(
     assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
     assert mounted["/checkpoints"]["persistentVolumeClaim"]["claimName"] in claims
     assert train["resources"]["requests"]["memory"] and "fsGroup" not in pod["securityContext"]
+
+
+def test_the_image_has_all_the_packages_that_the_service_needs(tmp_path):
+    installed = re.search(r"pip install (\w.*) \\", (DEPLOY / "Dockerfile").read_text())[1].split()
+    project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]
+    absent = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]} - {*installed}
+    assert "torch" in absent
+    for name in absent:
+        (tmp_path / f"{name}.py").write_text(f"raise ImportError('the image has no {name}')")
+    with Daemon(tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as daemon:
+        with swapstore.connect(daemon.socket) as store:
+            model, plain = swapstore.offload(mlp(), store), mlp()
+            optimizer = swapstore.AdamW(model.parameters())
+            loss_of(model, 0).backward()
+            optimizer.step()
+            store.flush()
+            assert loss_of(model, 0) < loss_of(plain, 0)
+        assert "swapstore_written_bytes_total" in metrics_text(daemon.port)
