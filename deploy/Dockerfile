@@ -8,7 +8,7 @@ COPY LICENSE README.md pyproject.toml setup.py ./
 COPY native native
 COPY swapstore swapstore
 RUN python -m venv /opt/swapstore \
-    && /opt/swapstore/bin/pip install cffi msgspec numpy prometheus-client rich typer xxhash \
+    && /opt/swapstore/bin/pip install cffi msgspec numpy prometheus-client pydantic rich typer xxhash \
     && /opt/swapstore/bin/pip install --no-deps .
 
 FROM python:3.12-slim-bookworm
