@@ -104,7 +104,8 @@ spec:
           env:
             - { name: HOME, value: /home/trainer }
             - { name: USER, value: trainer }
-          # Eight times `swapstore plan`'s RAM outside the pool, and /dev/shm.
+          # `swapstore plan --ranks 8 --gpu-memory ...`'s RAM in all, less its pools, plus /dev/shm.
+          # This is enough for a 13B model.
           resources:
             requests: { cpu: "16", memory: 96Gi }
             limits: { memory: 96Gi, nvidia.com/gpu: 8 }

@@ -12,6 +12,7 @@ _MAX_QUEUE_DEPTH = 1024
 _DEFAULT_REQUEST = 4 * MIB
 _MAX_REQUEST = 256 * MIB
 SMALL_BYTES = 64 * KIB  # a smaller activation is not worth a place in the store
+MOST_INTERLEAVED = 32  # micro-batches whose activations wait in the store together
 _PAGE = 64 * KIB
 _STAGING_SLOTS = 12
 _STAGING_SHARE = 10  # staging buffers take up to one part in this many of a pool with drives

@@ -2,6 +2,7 @@ import json
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -95,6 +96,8 @@ EXPERTS = transformers.Qwen3MoeConfig(
         (SHAPE, 16, 4, "--accumulation 4 --interleave"),
         (SHAPE, 16, 64, "--accumulation 4 --interleave"),
         (SHAPE, 16, 64, "--accumulation 4 --interleave --checkpointing"),
+        # Here it would not pay.
+        pytest.param(SHAPE, 48, 256, "--accumulation 3 --interleave", marks=pytest.mark.repeat),
         (SHAPE, 16, 16, "--accumulation 4 --interleave --state-bits 8 --update-in-backward"),
         (SHAPE, 16, 64, "--accumulation 4 --interleave --state-bits 8 --update-in-backward"),
         (SHAPE, 8, 16, "--accumulation 4 --interleave --checkpointing --lora 8"),
@@ -204,6 +207,44 @@ def test_each_suggestion_is_what_taking_it_would_give(memory, job, best):
             lives = then["endurance_steps"] / now["endurance_steps"]
             assert each["life"] == pytest.approx(lives, rel=0.01)
     assert "Would help most" in plan(*job)
+
+
+RAM_ONLY = {"bf16": {"enabled": True}}
+
+
+@pytest.mark.parametrize(
+    ("config", "job", "words"),
+    [
+        (RAM_ONLY, "1B", None),
+        (RAM_ONLY, "70B --inference --quantization nf4", '"nvme"'),
+        ({}, "70B --inference", None),
+        ({}, "200B --inference --quantization nf4", "drives have"),
+        ({}, "70B --lora 8 --checkpointing", None),
+        ({}, "3B --host-memory 1GiB --accumulation 32", None),
+        ({}, "3B --host-memory 1GiB --accumulation 32 --interleave", "drives have"),
+        ({"swapstore": {"update_in_backward": True}}, "1B", "gradient_clipping"),
+        ({"fp16": {"enabled": True}}, "1B --update-in-backward", "loss scale"),
+    ],
+)
+def test_the_answer_knows_the_drives_and_what_the_engine_refuses(
+    tmp_path, memory, monkeypatch, config, job, words
+):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=64 << 30))
+    if config is not RAM_ONLY:
+        drive = nvme_config(tmp_path, gradient_clipping=1.0) | {"swapstore": {}}
+        config = drive | ({} if "fp16" in config else RAM_ONLY) | config
+    (tmp_path / "job.json").write_text(json.dumps(config))
+    planned = plan(*job.split(), "--config", tmp_path / "job.json", "--gpu-memory=80GiB", "--json")
+    assert [words in problem for problem in planned["problems"]] == [True] * bool(words)
+
+
+def test_what_would_not_run_that_way_is_not_planned_or_suggested(memory):
+    job = "1B", "--precision", "bf16", "--gpu-memory", "24GiB", "--accumulation", 64, "--json"
+    assert plan(*job, "--interleave") == plan(*job)
+    job = "7B", "--precision", "bf16", "--lora", 8, "--quantization", "nf4", "--json"
+    assert plan(*job, "--ranks", 2)["frozen_bytes"] > 1.8 * plan(*job)["frozen_bytes"]
+    job = "7B", "--precision=bf16", "--inference", "--gpu-memory=5GiB", "--sequence-length=4096"
+    assert "--quantization nf4" in plan(*job) and "--batch 2" not in plan(*job)
 
 
 def test_fp32_gradients_are_counted(tmp_path):

@@ -12,7 +12,7 @@ import transformers
 from standin.commands import ENVIRONMENT, free_port, run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-pytestmark = [pytest.mark.timeout(600), pytest.mark.repeat]
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture
@@ -43,7 +43,11 @@ def python(folder, name, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("accelerate_loop.py", []), ("trl_sft.py", ["--interleave"])]
+    ("name", "options"),
+    [
+        pytest.param("accelerate_loop.py", [], marks=pytest.mark.repeat),
+        ("trl_sft.py", ["--interleave"]),
+    ],
 )
 def test_under_run(tmp_path, model, compare, name, options):
     launch = "accelerate", "launch", "--config_file", EXAMPLES / "zero3.yaml"
@@ -51,6 +55,7 @@ def test_under_run(tmp_path, model, compare, name, options):
     compare(lambda: run(tmp_path, *command), python(tmp_path, name, model))
 
 
+@pytest.mark.repeat
 @pytest.mark.filterwarnings("ignore:.*(num_workers|LeafSpec)")
 def test_lightning(tmp_path, model, compare, capsys, own_signals):
     example = runpy.run_path(str(EXAMPLES / "lightning_module.py"))
@@ -61,6 +66,7 @@ def test_lightning(tmp_path, model, compare, capsys, own_signals):
     compare(lambda: python(tmp_path, *arguments), capsys.readouterr().out)
 
 
+@pytest.mark.repeat
 def test_qlora(tmp_path, model, compare, capsys):
     example = runpy.run_path(str(EXAMPLES / "qlora.py"))
     nf4 = transformers.BitsAndBytesConfig(**example["NF4"])

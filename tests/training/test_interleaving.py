@@ -315,7 +315,7 @@ def test_random_numbers_do_not_depend_on_the_budget_or_the_grouping(open_store, 
     plain, losses, after = run(None)
     assert len(set(losses.tolist())) == 6
     runs = [run(open_store("512KiB")), run(open_store("512KiB"), (2, 4)), run(open_store("8MiB"))]
-    monkeypatch.setattr(planning, "_MOST_CALLS", 2)
+    monkeypatch.setattr(planning, "MOST_INTERLEAVED", 2)
     for model, its_losses, its_after in [*runs, run(open_store("512KiB"))]:
         assert torch.equal(its_losses, losses) and its_after == after
         assert_same_gradients(model, plain)

@@ -9,6 +9,7 @@ training, inference   each one's own figures; `report` has the rest
 
 import enum
 import json
+import math
 import os
 import shutil
 from pathlib import Path
@@ -133,9 +134,14 @@ def plan(
             raise ConfigError(
                 f"--inference is for one process that trains nothing. Leave out {given_too[0]}."
             )
+    if lora and not outline.linear_edges:
+        raise ConfigError(f"{model!r} has no linear layers for --lora to adapt.")
+    refusals = []
+    if early and not inference and given.get("clips_and_updates_early"):
+        refusals.append("update_in_backward needs the config's gradient_clipping to be 0.")
     has_drives = bool(drives or not given.get("ram_only"))
     machine = Machine(available_memory(), speed, rated, on_gpu, _free_space(folders), has_drives)
-    result = report.plan_for(job, budget, machine)
+    result = report.plan_for(job, budget, machine, refusals)
     typer.echo(json.dumps(result, indent=2)) if as_json else report.show(result, job)
     raise typer.Exit(check and not result["fits"])
 
@@ -166,6 +172,8 @@ def _from_config(path: Path, ranks: int, flag: str | None, models: str) -> dict[
         "rule": rule,
         "state_bits": choice and choice.bits,
         "update_in_backward": config.swapstore.update_in_backward,
+        "clips_and_updates_early": config.swapstore.update_in_backward
+        and 0 < config.gradient_clipping < math.inf,
         "interleave": config.swapstore.interleave,
         "host_memory": config.swapstore.host_memory,
         "folders": [*{f for rank in range(ranks) for f in config.folders_for(rank)}],

@@ -17,7 +17,10 @@ def suggestions(job: sizing.Job, budget: int, machine: Machine) -> list[dict[str
     found = []
     for setting, cost, other, pool in _alternatives(job, budget, machine) if read else ():
         new_read, new_written = _moved(other, pool)
-        if read + written >= _WORTHWHILE * (new_read + new_written):
+        fits = len(machine.memory_problems(other, pool)) <= len(
+            machine.memory_problems(job, budget)
+        )
+        if fits and read + written >= _WORTHWHILE * (new_read + new_written):
             found.append(
                 {
                     "setting": setting,

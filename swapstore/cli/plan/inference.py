@@ -15,16 +15,19 @@ def figures(job: sizing.Job, budget: int, machine: Machine) -> dict[str, Any]:
         "cache_bytes": sizing.working_bytes(job),
         "read_bytes_per_token": read,
         "tokens_per_second": job.batch * machine.bandwidth * job.drives / read if read else None,
-        "problems": [],
+        "problems": machine.drive_problems(job) if read else [],
     }
 
 
-def rows(plan: dict[str, Any], size: dict[str, str], memory: dict[str, str]) -> dict[str, str]:
+def rows(
+    plan: dict[str, Any], size: dict[str, str], memory: dict[str, str], precision: str
+) -> dict[str, str]:
     is_sparse = plan["active_parameters"] < plan["parameters"]
     rows = {
-        "Model": f"{plan['parameters']:,} parameters in {plan['quantization'] or plan['precision']}"
+        "Model": f"{plan['parameters']:,} parameters in {precision}"
         + f", {plan['active_parameters']:,} of them used by a token" * is_sparse,
-        "Weights": f"{size['weight_bytes']}, which need no swap space if they are read in place",
+        "Weights": size["weight_bytes"]
+        + ", which need no swap space if they are read in place" * bool(plan["in_place_bytes"]),
         "Key-value cache": f"up to {size['cache_bytes']}",
         **memory,
         "Read for a token": "nothing: it all stays in RAM",

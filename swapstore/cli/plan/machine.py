@@ -36,10 +36,10 @@ class Machine:
         return min(round_up(everything, MIB), self._spare(job) * 9 // 10 // MIB * MIB)
 
     def recommended_budget(self, job: sizing.Job) -> int:
-        """Half of the spare RAM, or more if the largest weight would leave no room to fetch ahead.
+        """Half of the spare RAM, or more if there is no drive or no room to fetch ahead.
         It is more than the machine has only if even the smallest pool is."""
         ahead = 8 * job.model.largest * job.width // job.ranks
-        wanted = round_up(max(ahead, self._spare(job) // 2), MIB)
+        wanted = round_up(max(ahead, self._spare(job) // (1 + self.has_drives)), MIB)
         return max(sizing.smallest_budget(job), min(wanted, self.largest_budget(job)))
 
     def memory_problems(self, job: sizing.Job, budget: int) -> list[str]:
@@ -54,8 +54,20 @@ class Machine:
                 text += f" Each rank has {working}. {remedy}; or on a GPU, give --gpu-memory."
             problems.append(text)
         if self.gpu_memory and (needed := self.on_gpu(job) or 0) > self.gpu_memory:
-            problems.append(f"It needs {format_size(needed)} on the GPU, with {working}. {remedy}.")
+            can_help = needed - sizing.working_bytes(job) < self.gpu_memory
+            text = f"It needs {format_size(needed)} on the GPU"
+            problems.append(text + (f", with {working}. {remedy}." if can_help else "."))
         return problems
+
+    def drive_problems(self, job: sizing.Job) -> list[str]:
+        """For a job that does not fit in its pool."""
+        if not self.has_drives:
+            return ['The state is larger than the pool, and the config has no "nvme" device.']
+        needed = sizing.state_bytes(job) + sizing.waiting_bytes(job) - job.in_place_bytes
+        if self.free_disk is None or needed <= self.free_disk:
+            return []
+        free = format_size(self.free_disk)
+        return [f"It needs {format_size(needed)} of swap space, and the drives have {free} free."]
 
     def _spare(self, job: sizing.Job) -> int:
         return self.memory // job.ranks - self.beside_pool(job)

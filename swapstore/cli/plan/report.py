@@ -8,15 +8,18 @@ from swapstore.cli.plan.machine import Machine
 from swapstore.sizes import format_size
 
 
-def plan_for(job: sizing.Job, budget: int | None, machine: Machine) -> dict[str, Any]:
+def plan_for(
+    job: sizing.Job, budget: int | None, machine: Machine, refusals: list[str]
+) -> dict[str, Any]:
     budget = budget or machine.recommended_budget(job)
     own = (inference if job.is_inference else training).figures(job, budget, machine)
-    problems = machine.memory_problems(job, budget) + own.pop("problems")
+    problems = refusals + machine.memory_problems(job, budget) + own.pop("problems")
     return {
         "parameters": job.model.parameters,
         "precision": job.precision,
         "quantization": job.quantization,
         **own,
+        "in_place_bytes": job.in_place_bytes,
         "host_memory": budget,
         "smallest_host_memory": sizing.smallest_budget(job),
         "recommended_host_memory": machine.recommended_budget(job),
@@ -42,7 +45,12 @@ def show(plan: dict[str, Any], job: sizing.Job) -> None:
         f"available, with torch{'' if plan['gpu_bytes'] else f' and {working}'}",
         "On the GPU": f"at least {size['gpu_bytes']}, with {working}" if plan["gpu_bytes"] else "",
     }
-    rows = (inference if job.is_inference else training).rows(plan, size, memory)
+    precision = job.quantization or job.precision
+    precision += f" (its experts in {job.precision})" * bool(job.quantization and job.model.experts)
+    rows = (inference if job.is_inference else training).rows(plan, size, memory, precision)
+    if job.interleave and not plan.get("interleaved", True):
+        why = "there are several ranks" if job.ranks > 1 else "it would save nothing"
+        rows["Model"] += f"; not interleaved, since {why}"
     unchecked = plan["fits"] and plan.get("disk_bytes") and plan["free_disk_bytes"] is None
     verdict = " ".join(["no.", *plan["problems"]]) if plan["problems"] else "yes"
     plain_console().print(

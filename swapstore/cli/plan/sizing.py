@@ -9,6 +9,7 @@ from swapstore.kernels.rules import AdamRule, MomentRule
 from swapstore.sizes import KIB, MIB, round_up
 from swapstore.store.budget import (
     DEFAULT_QUEUE_DEPTH,
+    MOST_INTERLEAVED,
     SMALL_BYTES,
     choose_geometry,
     prefetch_window,
@@ -45,12 +46,25 @@ class Job:
 
     @property
     def weight_bytes(self) -> int:
-        saved = self.width - _PACKED_WIDTHS.get(self.quantization or "", self.width)
-        return round(self.model.parameters * self.width - self.model.linear * saved)
+        """Over all ranks, each of which has every packed weight."""
+        packed = self.model.linear * bool(self.quantization)
+        width = _PACKED_WIDTHS.get(self.quantization or "", 0) * self.ranks
+        return round((self.model.parameters - packed) * self.width + packed * width)
+
+    @property
+    def in_place_bytes(self) -> int:
+        """Those that can stay in the model's own files."""
+        is_frozen = self.is_inference or self.lora_rank
+        return self.weight_bytes * bool(is_frozen and self.quantization == self.model.quantization)
+
+    @property
+    def passes(self) -> int:
+        """Over the weights, in a step."""
+        return -(-self.accumulation // MOST_INTERLEAVED) if self.interleave else self.accumulation
 
     @property
     def trained(self) -> int:
-        return self.lora_rank * self.model.linear_edges or self.model.parameters
+        return self.lora_rank * self.model.linear_edges if self.lora_rank else self.model.parameters
 
     @property
     def width(self) -> int:
@@ -90,7 +104,7 @@ def state_bytes(job: Job) -> int:
 
 def traffic(job: Job, budget: int) -> Traffic:
     """A step's traffic over all ranks, each with that budget. The costliest bytes stay in RAM."""
-    capacity = _capacity(job, budget)
+    job, capacity = as_run(job, budget), _capacity(job, budget)
     if state_bytes(job) <= capacity * job.ranks:
         return Traffic(0, 0, 0)
     window = prefetch_window(capacity, job.drives)
@@ -98,13 +112,13 @@ def traffic(job: Job, budget: int) -> Traffic:
     # Fitted to real runs: of what the pool holds, this much never gets a place on disk.
     spared = 0 if job.lora_rank else room * (0.3 + 0.5 * room / state_bytes(job))
     read = written = 0.0
-    if not (job.lora_rank or _stored_passes(job, interleaves(job))):
+    if not (job.lora_rank or _stored_passes(job)):
         # The pool then holds the last layers after forward and the first after backward. That
         # saves two reads, but a write only where those two overlap.
         room = max(0, capacity - window - _UPDATING) * job.ranks
         written = max(0, min(room, job.model.parameters * job.width - room))
         spared = 0.7 * (room - written)
-    disk = state_bytes(job) - spared
+    disk = state_bytes(job) - spared + waiting_bytes(job)
     for kind in sorted(_kinds(job), key=lambda kind: -(kind.reads + kind.writes)):
         swapped, room = max(0, kind.nbytes - room), max(0, room - kind.nbytes)
         read, written = read + swapped * kind.reads, written + swapped * kind.writes
@@ -170,23 +184,21 @@ def _saved_bytes(job: Job, least: int = 0) -> int:
     return sum(count * tokens * width for count, width in saved if tokens * width >= least)
 
 
-def interleaves(job: Job) -> bool:
-    """Whether it is asked for, and its activations cost less than the passes that it saves."""
-    if not (job.interleave and job.ranks == 1 and job.accumulation > 1):
-        return False
-    together, apart = (
-        sum(kind.nbytes * (kind.reads + kind.writes) for kind in _kinds_when(job, interleaved))
-        for interleaved in (True, False)
-    )
-    return together < apart
+def waiting_bytes(job: Job) -> int:
+    """The activations that one group of interleaved micro-batches has in the store."""
+    return -(-job.accumulation // job.passes) * _saved_bytes(job, SMALL_BYTES) * job.interleave
+
+
+def as_run(job: Job, budget: int) -> Job:
+    """Without interleaving where its activations cost more than the passes that it saves."""
+    size = -(-job.accumulation // job.passes)
+    refetched = job.weight_bytes + job.trained * job.gradient_width - _capacity(job, budget)
+    pays = job.ranks == 1 and size > 1 and waiting_bytes(job) < refetched * (size - 1)
+    return replace(job, interleave=pays)
 
 
 def _kinds(job: Job) -> list[_Kind]:
-    return _kinds_when(job, interleaves(job))
-
-
-def _kinds_when(job: Job, interleaved: bool) -> list[_Kind]:
-    model, passes = job.model, 1 if interleaved else job.accumulation
+    model, passes = job.model, job.passes
     precision, early = "fp32" if job.lora_rank else job.precision, job.update_in_backward
     rule = job.rule_in(precision, job.state_bits)
     trained_width = rule.arrays[0].width
@@ -196,20 +208,20 @@ def _kinds_when(job: Job, interleaved: bool) -> list[_Kind]:
     # A deferred update reads a weight and leaves it for the first forward pass. One in backward
     # finds it there, unless it is only looked up.
     writes = 0 if job.lora_rank else 1
-    # Frozen experts are read only if a token is routed to them.
-    experts = model.experts * job.width * (not writes)
+    # Frozen experts are read only if a token is routed to them, unless ranks gather them.
+    experts = model.experts * job.width * (not writes and job.ranks == 1)
     used = _used_share(model, job.batch * job.sequence * job.accumulation // passes)
     kinds = [
         _Kind(job.weight_bytes - model.looked_up * job.width - experts, 2 * passes, writes),
         _Kind(experts, 2 * passes * used, 0),
         _Kind(model.looked_up * job.width, passes + early * writes, writes),
     ]
-    if stored := _stored_passes(job, interleaved):
+    if stored := _stored_passes(job):
         kinds.append(_Kind(job.trained * max(trained_width, job.gradient_width), stored, stored))
     kinds.append(_Kind(state, 1, 1))
     if job.lora_rank:
         kinds.append(_Kind(job.trained * trained_width, 2 * passes, 1))
-    if interleaved:
+    if job.interleave:
         waiting = job.accumulation * _saved_bytes(job, SMALL_BYTES)
         kinds.append(_Kind(waiting, 1, 1, is_state=False))
     return kinds
@@ -220,9 +232,9 @@ def _used_share(model: Outline, tokens: int) -> float:
     return 1 - (1 - model.routed_share) ** tokens
 
 
-def _stored_passes(job: Job, interleaved: bool) -> int:
+def _stored_passes(job: Job) -> int:
     """How many of a step's backward passes leave their gradients in the store."""
-    return (1 if interleaved else job.accumulation) - job.update_in_backward
+    return job.passes - job.update_in_backward
 
 
 def _state_width(rule: MomentRule) -> float:

@@ -4,7 +4,6 @@ from typing import Any
 
 from swapstore.cli.plan import advice, sizing
 from swapstore.cli.plan.machine import Machine
-from swapstore.sizes import format_size
 
 _DAY = 86_400
 
@@ -13,17 +12,16 @@ def figures(job: sizing.Job, budget: int, machine: Machine) -> dict[str, Any]:
     disk, read, written = sizing.traffic(job, budget)
     seconds = (read + written) / (machine.bandwidth * job.drives)
     daily = written / seconds * _DAY / job.drives if written else 0
-    problems = []
-    if disk and machine.free_disk is not None and sizing.state_bytes(job) > machine.free_disk:
-        problems.append(f"The drives have {format_size(machine.free_disk)} free.")
-    if disk and not machine.has_drives:
-        problems.append('The state is larger than the pool, and the config has no "nvme" device.')
+    job = sizing.as_run(job, budget)
+    problems = machine.drive_problems(job) if disk else []
+    if job.update_in_backward and job.precision == "fp16":
+        problems.append("The update in backward cannot go with fp16's loss scale.")
     return {
         "trained_parameters": job.trained,
         "optimizer": "AdamW" if job.rule.name == "Adam" else job.rule.name,
         "state_bits": job.state_bits,
         "update_in_backward": job.update_in_backward,
-        "interleaved": sizing.interleaves(job),
+        "interleaved": job.interleave,
         "ranks": job.ranks,
         "state_bytes": sizing.state_bytes(job),
         "frozen_bytes": job.weight_bytes if job.lora_rank else 0,
@@ -40,13 +38,15 @@ def figures(job: sizing.Job, budget: int, machine: Machine) -> dict[str, Any]:
     }
 
 
-def rows(plan: dict[str, Any], size: dict[str, str], memory: dict[str, str]) -> dict[str, str]:
-    in_place = plan["frozen_bytes"] and not plan["quantization"]
+def rows(
+    plan: dict[str, Any], size: dict[str, str], memory: dict[str, str], precision: str
+) -> dict[str, str]:
     disk = f"{size['disk_bytes']}; keep room for all of the state"
-    disk += f", but for the {size['frozen_bytes']} that can be read in place" * bool(in_place)
+    disk += " and the waiting activations" * plan["interleaved"]
+    if plan["in_place_bytes"]:
+        disk += f", but for the {size['in_place_bytes']} that can be read in place"
     rows = {
-        "Model": f"{plan['parameters']:,} parameters in "
-        f"{plan['quantization'] or plan['precision']}, "
+        "Model": f"{plan['parameters']:,} parameters in {precision}, "
         f"{plan['trained_parameters']:,} trained by {plan['optimizer']}"
         + f" with {plan['state_bits']}-bit state" * (plan["state_bits"] != 32)
         + ", in backward (no clipping or loss scale)" * plan["update_in_backward"]

@@ -28,6 +28,7 @@ from swapstore.paging.patches import heap
 from swapstore.paging.shards import local_of
 from swapstore.patching import Patch, install
 from swapstore.sizes import MIB, format_size
+from swapstore.store.budget import MOST_INTERLEAVED
 from swapstore.training.interleaving.generators import Generators
 from swapstore.training.interleaving.group import Call, Group, current_call
 from swapstore.training.interleaving.stages import layers_of, stages_of
@@ -37,7 +38,6 @@ from swapstore.training.interleaving.turns import spare_threads
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
-_MOST_CALLS = 32  # in a group
 _SPARE_BYTES = 128 * MIB  # that waiting calls may hold, however small a micro-batch is
 _STAGES_IN_CACHE = 16
 
@@ -82,7 +82,7 @@ def interleave(
     module: Any = model.module if count_to_update else model
     while True:
         # Where an engine's script decides on the updates, a whole data loader must not be read.
-        count = count_to_update and (count_to_update(model) or _MOST_CALLS)
+        count = count_to_update and (count_to_update(model) or MOST_INTERLEAVED)
         if not (part := list(itertools.islice(remaining, count))):
             return results
         results += interleave_one_update(module, function, part)
@@ -202,7 +202,7 @@ def _group_size(history: _History, remaining: int, refetched: int) -> int:
         return 1
     # Together, the calls that wait may hold what one call would in the plain loop.
     most = 1 + max(history.saved_bytes, _SPARE_BYTES) // max(1, history.held_bytes)
-    groups = -(-remaining // min(most, _MOST_CALLS))
+    groups = -(-remaining // min(most, MOST_INTERLEAVED))
     size = -(-remaining // groups)
     # Each call's activations go out and come back, which may cost more than its weights would.
     if 2 * history.saved_bytes * size >= refetched * (size - 1):
