@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,7 @@ def exporting(
 def _advice_for(error: OSError | SafetensorError) -> str:
     if isinstance(error, OSError):
         return paths.advice_for(error)
-    return f" {paths.file_size_advice()}." * (f"(os error {errno.EFBIG})" in str(error))
+    return f" {paths.file_size_advice()}." * (os.strerror(errno.EFBIG) in str(error))
 
 
 def _converted(

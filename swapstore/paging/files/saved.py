@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swapstore.errors import ConfigError, CorruptionError, StorageError
 from swapstore.paging.device import tier_for
-from swapstore.paging.files.tensorfile import DTYPES, LENGTH_BYTES, PAIRED
+from swapstore.paging.files.tensorfile import DTYPES, LENGTH_BYTES, NAMES, PAIRED
 from swapstore.paging.layouts import CPU, new_bytes
 from swapstore.paging.locations import InFile
 from swapstore.paging.storage import PagedStorage
@@ -47,6 +47,10 @@ class SavedTensor:
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
+
+    def get_dtype(self) -> str:
+        """As a safetensors slice names it. transformers 5.3 asks that of a quantized model."""
+        return NAMES[self.saved_dtype]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: object, args: Any, kwargs: Any = None) -> Any:

@@ -37,7 +37,7 @@ DTYPES = {
     "F4": torch.float4_e2m1fn_x2,
     "BOOL": torch.bool,
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # torch counts its elements in pairs, and a header's last dimension counts them singly.
 PAIRED = torch.float4_e2m1fn_x2
 
@@ -45,7 +45,7 @@ Metadata = Mapping[str, str] | None
 
 
 def can_hold(tensor: Tensor) -> bool:
-    return tensor.dtype in _NAMES and (tensor.dtype != PAIRED or tensor.dim() > 0)
+    return tensor.dtype in NAMES and (tensor.dtype != PAIRED or tensor.dim() > 0)
 
 
 def write_file(
@@ -70,7 +70,7 @@ def pieces(tensors: Mapping[str, Tensor], metadata: Metadata) -> Iterator[bytes 
             )
         if not tensor.is_contiguous():
             raise ValueError(f"{name} is not contiguous. Call `.contiguous()` before saving it.")
-    order = list(_NAMES)
+    order = list(NAMES)
     ordered = dict(sorted(tensors.items(), key=lambda item: (order.index(item[1].dtype), item[0])))
     yield header(ordered, metadata)
     buffer = new_bytes(TILE_BYTES)
@@ -97,7 +97,7 @@ def header(tensors: Mapping[str, Tensor], metadata: Metadata, alignment: int = 8
         if tensor.dtype == PAIRED:
             shape[-1] *= 2
         entries[name] = {
-            "dtype": _NAMES[tensor.dtype],
+            "dtype": NAMES[tensor.dtype],
             "shape": shape,
             "data_offsets": [offset, offset + tensor.nbytes],
         }
