@@ -14,6 +14,7 @@ from pathlib import Path
 LINKED = ("*swapstore*", "torch*", "functorch", "triton*", "nvidia*", "cuda*")
 # Not trl, which needs a later accelerate than we do.
 FOR_TESTS = ("hypothesis", "peft", "pytest", "pytest-timeout", "pytest-xdist", "pyyaml")
+FOR_TESTS += ("bitsandbytes",)
 
 folder = Path(sys.argv[1])
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]

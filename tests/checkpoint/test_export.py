@@ -80,6 +80,7 @@ def bytes_of(weights):
     }
 
 
+@pytest.mark.skipif(torch.float8_e4m3fnuz not in safetensors.torch._SIZE, reason="no oracle")
 @pytest.mark.parametrize("paged", [True, False])
 def test_the_narrowest_floats_are_exported_saved_and_loaded(open_store, path, tmp_path, paged):
     store = open_store("256KiB") if paged else None

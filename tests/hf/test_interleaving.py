@@ -2,12 +2,10 @@
 
 import logging
 
-import datasets
 import peft
 import pytest
 import tokenizers
 import transformers
-import trl
 from hf.test_trainer import DATA, OPTIONS, auto_config, losses_of, with_mixins
 from oracle import assert_same_weights, final_stats
 from twins import language_model
@@ -85,6 +83,7 @@ def test_a_run_with_dropout_resumes_exactly(tmp_path):
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_trl(tmp_path, kind):
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))  # not in `make test-lowest`
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(64)}, "1"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(

@@ -185,8 +185,7 @@ def test_the_trainer_matches_saves_and_resumes(base, open_store, tmp_path, kind)
 
 
 def test_trl(base, open_store, tmp_path):
-    import datasets
-    import trl
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))  # not in `make test-lowest`
 
     class Config(hf.ArgumentsMixin, trl.SFTConfig):
         pass

@@ -2,11 +2,9 @@
 
 import math
 
-import datasets
 import pytest
 import torch
 import transformers
-import trl
 from accelerate.state import AcceleratorState
 from configs import nvme_config
 from twins import language_model, tokens
@@ -14,6 +12,8 @@ from twins import language_model, tokens
 import swapstore
 from swapstore import hf
 from swapstore.paging import is_paged, store_of
+
+trl, datasets = map(pytest.importorskip, ("trl", "datasets"))  # not in `make test-lowest`
 
 PAIRS = [{"prompt": "2+2?", "chosen": " Four, of course.", "rejected": " No idea."}] * 2
 OPTIONS = {"max_steps": 2, "logging_steps": 1, "use_cpu": True, "save_strategy": "no"}

@@ -55,9 +55,11 @@ def test_it_trains_predicts_and_saves_as_the_plain_trainer(tmp_path, options):
     config = auto_config(tmp_path, activation_checkpointing={"cpu_checkpointing": True})
     plain = trainer_for(tmp_path, library=transformers, **options)
     plain.train()
+    deepspeed = sys.modules.get("deepspeed")  # Accelerate imports it, where it is installed
     paged = trainer_for(tmp_path, config=config, **options)
     paged.train()
-    assert "deepspeed" not in sys.modules and isinstance(paged.optimizer.optimizer, swapstore.Adam)
+    assert sys.modules.get("deepspeed") is deepspeed
+    assert isinstance(paged.optimizer.optimizer, swapstore.Adam)
     assert losses_of(paged) == pytest.approx(losses_of(plain), rel=1e-5)
     assert_same_weights(paged.model, plain.model, rtol=1e-4, atol=1e-5)
     assert_went_to_disk(paged.store)

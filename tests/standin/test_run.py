@@ -136,6 +136,7 @@ def test_the_launchers_refusals(flags, message):
 
 
 def test_every_name_is_an_attribute_and_a_module_of_swapstore():
+    real = sys.modules.get("deepspeed")  # Accelerate imports it, where it is installed
     for path, names in MODULES.items():
         module = importlib.import_module(f"swapstore.{path}".rstrip("."))
         reached = swapstore
@@ -143,7 +144,7 @@ def test_every_name_is_an_attribute_and_a_module_of_swapstore():
             reached = getattr(reached, part)
         assert reached is module
         assert all(getattr(module, name) is not None for name in names)
-    assert "deepspeed" not in sys.modules
+    assert sys.modules.get("deepspeed") is real
 
 
 def test_a_name_that_is_lacking_says_what_to_use():
