@@ -164,11 +164,13 @@ class OnDemand(Location, abc.ABC):
     def move_to_block(self, storage: PagedStorage) -> None:
         for first, end in tile_ranges(0, storage.nbytes):
             storage.write_block(first, end, self.fetch(first, end))
+            heap.note_traffic(end - first)
         storage.relocate(IN_BLOCK)
 
     def read(self, first: int, end: int, into: Tensor) -> bool:
         for start, tile in byte_tiles(into, first, end):
             tile.copy_(self.fetch(start, start + len(tile)))
+            heap.note_traffic(len(tile))
         return True
 
 
