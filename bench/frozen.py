@@ -90,7 +90,7 @@ def growth_since(resident_kib: int) -> int:
     return (kernel_counter("status", "VmHWM") - resident_kib) * 1024
 
 
-def lora(folder: Path, steps: int) -> dict:
+def lora(folder: Path, steps: int, tokens: int) -> dict:
     empty_model(DENSE)  # for its imports
     resident, start = kernel_counter("status", "VmRSS"), time.perf_counter()
     with swapstore.Store(folder / "swap", 2 * GIB) as store:
@@ -99,7 +99,7 @@ def lora(folder: Path, steps: int) -> dict:
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
         optimizer = swapstore.AdamW([p for p in model.parameters() if p.requires_grad])
         for _ in range(steps):
-            ids = torch.randint(DENSE.vocab_size, (1, 32))
+            ids = torch.randint(DENSE.vocab_size, (1, tokens))
             model(input_ids=ids, labels=ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -150,11 +150,12 @@ def row(measure: str, value: str, target: str, is_met: bool) -> dict[str, str]:
 
 
 def lora_rows(folder: Path, options: argparse.Namespace):
-    result = alone(lora, folder, options.lora_steps)
+    result = alone(lora, folder, options.lora_steps, options.lora_tokens)
     ready, written, above = result["ready_s"], result["written"], result["above"]
     yield row("Ready to call, in a 2 GiB pool", f"{ready:.1f} s", "under 5 s", ready < 5)
-    yield row("LoRA: bytes written", f"{written:,}", "none", not written)
-    yield row("LoRA: peak RAM above the pool", f"{above // MIB} MiB", "1 GiB", above <= GIB)
+    name = f"LoRA, {options.lora_tokens} tokens a step"
+    yield row(f"{name}: bytes written", f"{written:,}", "none", not written)
+    yield row(f"{name}: peak RAM above the pool", f"{above // MIB} MiB", "1 GiB", above <= GIB)
 
 
 def generation_rows(folder: Path, options: argparse.Namespace):
@@ -204,6 +205,7 @@ def main() -> None:
     parser.add_argument("--dir", default=folder, help="a folder on the drive to measure")
     parser.add_argument("--rounds", type=int, default=3, help="of generating")
     parser.add_argument("--lora-steps", type=int, default=2)
+    parser.add_argument("--lora-tokens", type=int, default=32)
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory(dir=options.dir) as name:
         alone(save_dense, folder := Path(name), DENSE)
@@ -211,7 +213,7 @@ def main() -> None:
             uncache(folder)
             rows += measure(folder, options)
     method = (
-        f"`generate` has the medians of {options.rounds} runs, and the rest one run each; "
+        f"Runs: {options.rounds} of `generate`, with medians, and 1 of the rest; "
         f"{report.machine()}; torch {torch.__version__}, transformers {transformers.__version__}."
     )
     print(report.write_section("frozen", rows, method))
