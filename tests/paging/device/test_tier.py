@@ -107,8 +107,11 @@ def test_removing_a_wait_gives_wrong_numbers(accelerator, open_store, monkeypatc
     monkeypatch.setattr(Twin, "long_ago", tier_of(model)._backend.record(), raising=False)
     if wait:
         monkeypatch.setattr(*WAITS[wait])
-    pairs = zip(sgd(model).parameters(), sgd(mlp(depth=3)).parameters(), strict=True)
-    assert all(torch.equal(*pair) for pair in pairs) == (wait is None)
+    try:
+        pairs = zip(sgd(model).parameters(), sgd(mlp(depth=3)).parameters(), strict=True)
+        assert all(torch.equal(*pair) for pair in pairs) == (wait is None)
+    except swapstore.CorruptionError:  # the late copy landed between a checksum and its write
+        assert wait == "for a copy, before its lease ends"
 
 
 @twin_only
